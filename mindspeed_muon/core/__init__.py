@@ -1,0 +1,1 @@
+"""The maths and the planning, in plain torch. Nothing here knows of Megatron."""

@@ -1,0 +1,51 @@
+"""Newton-Schulz coefficient tables, with the values of NVIDIA's Emerging-Optimizers."""
+
+Coefficients = tuple[tuple[float, float, float], ...]
+
+_SIMPLE: Coefficients = ((3.4445, -4.7750, 2.0315),)
+
+_CYCLING: dict[str, Coefficients] = {
+    "simple": _SIMPLE,
+    "quintic": (
+        (4.0848, -6.8946, 2.9270),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ),
+    "aol": (
+        (4.0098, -7.0585, 2.4635),
+        (3.4585, -5.5479, 2.5959),
+        (2.7573, -3.2939, 1.4254),
+        (2.7215, -3.0494, 1.3169),
+    ),
+}
+
+_CONVERGING: dict[str, Coefficients] = {
+    "polar_express": (  # arXiv 2505.16932
+        (8.2051, -22.9019, 16.4607),
+        (4.0664, -2.8612, 0.5184),
+        (3.9096, -2.8234, 0.5250),
+        (3.2856, -2.4153, 0.4853),
+        (2.2779, -1.6198, 0.3985),
+        (1.8726, -1.2307, 0.3585),
+        (1.8564, -1.2132, 0.3568),
+        (1.8750, -1.2500, 0.3750),
+    ),
+    "cans": (  # arXiv 2506.10935
+        (8.4703, -25.1081, 18.6293),
+        (4.1828, -3.1087, 0.5806),
+        (3.9619, -2.9541, 0.5630),
+        (3.2866, -2.4647, 0.5074),
+        (2.2737, -1.6447, 0.4162),
+    ),
+    "deepseekv4": _SIMPLE * 8 + ((2.0, -1.5, 0.5),) * 2,
+}
+
+
+def coefficients(name: str, steps: int) -> Coefficients:
+    """(a, b, c) for each step. Past its end a table either starts again or repeats its last row."""
+    if name in _CYCLING:
+        return (_CYCLING[name] * steps)[:steps]
+    table = _CONVERGING[name]
+    return (table + table[-1:] * steps)[:steps]

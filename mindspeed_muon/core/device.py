@@ -1,0 +1,80 @@
+"""Everything that differs between CPU, CUDA and NPU.
+
+Devices are told apart by `device.type`: Ascend's `transfer_to_npu` makes `is_cuda` true for NPU tensors.
+"""
+
+import importlib
+import importlib.util
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Traits:
+    backend: str
+    fast_16_bit: bool
+    panel_rows: int  # a symmetric product is cut into panels of at least this many rows
+    scratch_mb: float
+
+
+TRAITS = {
+    # A CPU wants its batch in cache; an accelerator wants few, large kernels.
+    "cpu": Traits(backend="gloo", fast_16_bit=False, panel_rows=128, scratch_mb=16),
+    "cuda": Traits(backend="nccl", fast_16_bit=True, panel_rows=1024, scratch_mb=1024),
+    "npu": Traits(backend="hccl", fast_16_bit=True, panel_rows=1024, scratch_mb=1024),
+}
+
+
+def traits(device_type: str) -> Traits:
+    """An unknown device gets the CPU's traits, which assume least."""
+    return TRAITS.get(device_type, TRAITS["cpu"])
+
+
+def available_device_type() -> str:
+    if importlib.util.find_spec("torch_npu") and importlib.import_module("torch_npu").npu.is_available():
+        return "npu"
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def synchronize(device_type: str) -> None:
+    if device_type != "cpu":
+        getattr(torch, device_type).synchronize()
+
+
+def fp32_products(device_type: str, allow_tf32: bool) -> AbstractContextManager[None]:
+    """Set how exact fp32 products are, whatever the rest of the program chose, and restore that afterwards."""
+    if device_type == "npu":
+        return _setting(getattr(torch, device_type).matmul, "allow_hf32", allow_tf32)
+    allow_tf32 = allow_tf32 and device_type == "cuda"
+    try:
+        before = torch.get_float32_matmul_precision()
+    except RuntimeError:  # the program uses torch 2.9's per-backend switches, which must not be mixed with this one
+        backend: Any = torch.backends.cuda if device_type == "cuda" else torch.backends.mkldnn
+        return _setting(backend.matmul, "fp32_precision", "tf32" if allow_tf32 else "ieee")
+    return _matmul_precision("high" if allow_tf32 else "highest", before)
+
+
+@contextmanager
+def _setting(holder: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(holder, name)
+    setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        setattr(holder, name, before)
+
+
+@contextmanager
+def _matmul_precision(wanted: str, before: str) -> Iterator[None]:
+    if wanted == before:
+        yield
+        return
+    torch.set_float32_matmul_precision(wanted)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)

@@ -1,0 +1,22 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+ROOT = Path(__file__).parent
+VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "mindspeed_muon" / "__init__.py").read_text())[0]
+
+setup(
+    name="mindspeed-muon",
+    version=VERSION,
+    description="The Muon optimizer for Megatron-LM 0.12 and MindSpeed",
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.10",
+    packages=find_packages(include=["mindspeed_muon*"]),
+    package_data={"mindspeed_muon": ["py.typed"]},
+    install_requires=["torch>=2.7.1"],
+    # megatron-core imports psutil without declaring it.
+    extras_require={"megatron": ["megatron-core>=0.12.1,<0.13", "numpy", "psutil"]},
+    entry_points={"console_scripts": ["mindspeed-muon = mindspeed_muon.cli:main"]},
+)
