@@ -44,7 +44,7 @@ class Kind(NamedTuple):
 
 
 class Member(NamedTuple):
-    """Matrices `first` to `first + count` of some blocks of parameter number `parameter`."""
+    """Matrices `first` to `first + size` of some blocks of parameter number `parameter`."""
 
     parameter: int
     blocks: Blocks
@@ -70,8 +70,8 @@ class Batcher:
 
     @classmethod
     def configured(cls, config: MuonConfig, device_type: str, tp_size: int = 1) -> "Batcher":
-        scratch_mb = config.scratch_mb or traits(device_type).scratch_mb
-        return cls(NewtonSchulz.configured(config, device_type), config.tp_mode, tp_size, int(scratch_mb * 2**20))
+        iteration = NewtonSchulz.configured(config, device_type)
+        return cls(iteration, config.tp_mode, tp_size, scratch_bytes(config, device_type))
 
     def kind(self, blocks: Blocks, tp_axis: int | None) -> Kind:
         if tp_axis is None or self.tp_size == 1 or self.tp_mode == "blockwise":
@@ -110,7 +110,7 @@ class Batcher:
 
     def _cut(self, kind: Kind, members: list[Member]) -> Iterator[Batch]:
         total = sum(member.size for member in members)
-        batches = _ceil_div(total, max(1, self.scratch_bytes // _scratch_bytes(kind)))
+        batches = _ceil_div(total, max(1, self.scratch_bytes // _bytes_in_flight(kind)))
         if kind.method is Method.EXCHANGE:
             batches = _ceil_div(batches, self.tp_size) * self.tp_size
         size = _ceil_div(total, batches)
@@ -128,7 +128,11 @@ class Batcher:
             yield Batch(kind, filling)
 
 
-def _scratch_bytes(kind: Kind) -> int:
+def scratch_bytes(config: MuonConfig, device_type: str) -> int:
+    return int((config.scratch_mb or traits(device_type).scratch_mb) * 2**20)
+
+
+def _bytes_in_flight(kind: Kind) -> int:
     """The most that one matrix needs while it is in flight, taking every temporary to be fp32."""
     short, long = kind.sides
     copies = 6 if kind.method is Method.EXCHANGE else 3

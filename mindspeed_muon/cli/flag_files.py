@@ -1,0 +1,89 @@
+"""`@file` arguments: flags as they would stand in a shell script, pasted into a file."""
+
+import codecs
+import re
+import shlex
+from argparse import ArgumentParser
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NoReturn
+
+# Everything before a comment. As in a shell, `#` starts one only at the beginning of a word.
+_BEFORE_COMMENT = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|(?<=\S)#|[^#])*""")
+_SINGLE_QUOTED = re.compile(r"'[^']*'|\\\$")
+_TYPOGRAPHIC = re.compile(r"(?:^|\s)[\u2010-\u2015\u2212]|[\u2018\u2019\u201c\u201d]")
+
+
+class FlagFileError(ValueError):
+    pass
+
+
+class Word(str):
+    """An argument that remembers the file and line it came from."""
+
+    origin: str
+
+
+def expand(arguments: Iterable[str], folder: Path = Path(), reading: tuple[Path, ...] = ()) -> list[str]:
+    """Replace each `@file` by its words. A file may name another, relative to itself."""
+    words: list[str] = []
+    for argument in arguments:
+        if not argument.startswith("@"):
+            words.append(argument)
+            continue
+        path = folder / Path(argument[1:]).expanduser()
+        where = f"{argument.origin}: " if isinstance(argument, Word) else ""
+        if path.resolve() in reading:
+            raise FlagFileError(f"{where}{path} includes itself")
+        try:
+            content = path.read_bytes()
+        except OSError as error:
+            raise FlagFileError(f"{where}cannot read {path}: {error.strerror}") from error
+        words += expand(_words(path, content), path.parent, (*reading, path.resolve()))
+    return words
+
+
+def _words(path: Path, content: bytes) -> Iterator[Word]:
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1):
+        code = _BEFORE_COMMENT.match(line.replace("\u00a0", " "))
+        assert code is not None  # the pattern also matches nothing
+        try:
+            for value in _split(code[0].rstrip().removesuffix("\\")):
+                word = Word(value)
+                word.origin = f"{path}:{number}"
+                yield word
+        except ValueError as error:
+            raise FlagFileError(f"{path}:{number}: {error}") from error
+
+
+def _split(code: str) -> list[str]:
+    if "\ufffd" in code or "\0" in code:
+        raise ValueError("this is not UTF-8 text; save the file as UTF-8")
+    if _TYPOGRAPHIC.search(code):
+        raise ValueError("a typographic dash or quote; type - or \" instead")
+    if variable := re.search(r"\$[\w{(]\S*", _SINGLE_QUOTED.sub("", code)):
+        raise ValueError(f"{variable[0]} is not expanded in a flag file; give that flag on the command line")
+    return shlex.split(code)
+
+
+def locate(message: str, words: Iterable[str]) -> str:
+    """Put before an error the file and line of the first word that it names, if a file gave that word."""
+    origins = {word.partition("=")[0]: getattr(word, "origin", None) for word in words}
+    named = re.findall(r"--[\w-]+", message)
+    if message.startswith("unrecognized arguments: "):
+        named = [word.partition("=")[0] for word in message.split()[2:]]
+    origin = next((origins[name] for name in named if name in origins), None)
+    return message if origin is None else f"{origin}: {message}"
+
+
+class Parser(ArgumentParser):
+    """Reports an error in one line, with the file and line of the flag at fault."""
+
+    def __init__(self, command: str, description: str | None, words: list[str]) -> None:
+        super().__init__(prog=f"mindspeed-muon {command}", description=description, allow_abbrev=False)
+        self._words = words
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {locate(message, self._words)}\n")

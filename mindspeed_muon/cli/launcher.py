@@ -1,0 +1,32 @@
+"""Runs a host's training script, unedited, with the plugin switched on."""
+
+import os
+import runpy
+import sys
+from argparse import ArgumentParser
+from typing import Any
+
+from mindspeed_muon.cli.flag_files import Word, locate
+from mindspeed_muon.cli.ranks import choose_device
+from mindspeed_muon.plugin import hosts
+
+
+def launch(script: str, flags: list[str]) -> None:
+    # Both come before any import of the host: MindSpeed reads the flags while it is imported.
+    sys.argv = [script, *map(str, flags)]
+    sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
+    if any(isinstance(word, Word) for word in flags):
+        _locate_parser_errors(flags)
+    choose_device()
+    hosts.install()
+    runpy.run_path(script, run_name="__main__")
+
+
+def _locate_parser_errors(flags: list[str]) -> None:
+    """The host makes its own parsers, and they see only the words, not the files that gave them."""
+    report = ArgumentParser.error
+
+    def error(parser: ArgumentParser, message: str) -> Any:
+        report(parser, locate(message, flags))
+
+    ArgumentParser.error = error  # type: ignore[method-assign, assignment]

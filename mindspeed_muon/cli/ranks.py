@@ -1,0 +1,77 @@
+"""Starting the ranks of a built-in command, or joining those that torchrun started."""
+
+import os
+import socket
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from mindspeed_muon import cpu
+from mindspeed_muon.core.device import available_device_type, traits
+
+Job = Callable[[Namespace, str], int]  # takes the arguments and the device type, returns an exit status
+
+
+def choose_device() -> str:
+    """Turns CPU mode on if there is no accelerator."""
+    device_type = available_device_type()
+    if device_type == "cpu":
+        if os.environ.get("RANK", "0") == "0":
+            print(cpu.NOTICE, flush=True)
+        cpu.enable()
+    return device_type
+
+
+def world_size(requested: int | None) -> int:
+    if "RANK" in os.environ:
+        if requested is not None:
+            raise ValueError("--nproc-per-node: torchrun has already started the ranks; give it to torchrun")
+        return int(os.environ["WORLD_SIZE"])
+    device_type = available_device_type()
+    if device_type == "cpu":
+        return requested or 2
+    devices: int = getattr(torch, device_type).device_count()
+    if (requested or 0) > devices:
+        raise ValueError(f"--nproc-per-node {requested}: this machine has only {devices} {device_type} devices")
+    return requested or min(2, devices)
+
+
+def run(job: Job, args: Namespace, ranks: int) -> int:
+    if "RANK" in os.environ:
+        return _run_rank(job, args, "env://")
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            torch.multiprocessing.start_processes(_start, (job, args, ranks, Path(folder, "store").as_uri()), ranks)
+        except torch.multiprocessing.ProcessExitedException as error:
+            if error.exit_code < 0:
+                print(error, file=sys.stderr)
+            return max(1, error.exit_code)
+    return 0
+
+
+def _start(rank: int, job: Job, args: Namespace, ranks: int, rendezvous: str) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+    if loopback := next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
+    sys.exit(_run_rank(job, args, rendezvous))
+
+
+def _run_rank(job: Job, args: Namespace, rendezvous: str) -> int:
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's tensor parallelism relies on it
+    device_type = choose_device()
+    if device_type != "cpu":
+        getattr(torch, device_type).set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group(traits(device_type).backend, rendezvous, timedelta(minutes=10), ranks, rank)
+    status = job(args, device_type)
+    dist.destroy_process_group()
+    return status

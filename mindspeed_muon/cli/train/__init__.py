@@ -1,0 +1,49 @@
+"""Train a byte-level GPT with megatron.core, through the same feature, flags and patches as a launch script."""
+
+import sys
+from argparse import Namespace
+
+from mindspeed_muon.cli import ranks
+from mindspeed_muon.cli.flag_files import Parser
+from mindspeed_muon.cli.train.arguments import add_arguments, complete
+from mindspeed_muon.cli.train.text import Text
+from mindspeed_muon.plugin import hosts
+
+
+def main(flags: list[str]) -> int:
+    parser = Parser("train", __doc__, flags)
+    add_arguments(parser)
+    args = parser.parse_args(list(map(str, flags)))
+    try:
+        world_size = ranks.world_size(args.nproc_per_node)
+        complete(args, world_size)
+        Text.load(args)
+    except (ValueError, AssertionError) as error:
+        parser.error(str(error))
+    return ranks.run(_train, args, world_size)
+
+
+def switch_on(args: Namespace) -> None:
+    """Take the arguments through the feature's hooks, as a host does."""
+    sys.argv[1:] = ["--optimizer", args.optimizer, "--transformer-impl", "local"]  # all that a host may read there
+    feature = hosts.install()
+    feature.pre_validate_args(args)
+    feature.post_validate_args(args)
+    feature.validate_args(args)
+
+
+def _train(args: Namespace, device_type: str) -> int:
+    try:
+        switch_on(args)
+    except (ModuleNotFoundError, RuntimeError) as error:  # no Megatron, or the wrong one
+        print(f"mindspeed-muon train: {error}", file=sys.stderr)
+        return 1
+    from mindspeed_muon.cli.train.loop import train  # Megatron may be imported only now
+    from mindspeed_muon.mcore.checkpoint.header import CheckpointError
+
+    try:
+        train(args, device_type)
+    except CheckpointError as error:
+        print(f"mindspeed-muon train: {error}", file=sys.stderr)
+        return 1
+    return 0

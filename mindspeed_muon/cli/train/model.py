@@ -1,0 +1,92 @@
+"""A real megatron.core GPTModel, built from the flags."""
+
+from argparse import Namespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.enums import ModelType
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_mtp_block_spec
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module
+
+from mindspeed_muon.cli.train.arguments import VOCABULARY
+
+_SAME_NAME = (
+    "num_layers",
+    "hidden_size",
+    "ffn_hidden_size",
+    "num_attention_heads",
+    "num_query_groups",
+    "kv_channels",
+    "moe_ffn_hidden_size",
+    "moe_shared_expert_intermediate_size",
+    "mtp_num_layers",
+    "qk_layernorm",
+    "add_bias_linear",
+    "add_qkv_bias",
+    "normalization",
+    "bf16",
+    "sequence_parallel",
+)
+LAYOUT = (
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "virtual_pipeline_model_parallel_size",
+    "expert_model_parallel_size",
+    "expert_tensor_parallel_size",
+)
+
+
+def model_config(args: Namespace) -> Any:
+    dtype = torch.bfloat16 if args.bf16 else torch.float32
+    return TransformerConfig(
+        **{name: getattr(args, name) for name in _SAME_NAME + LAYOUT},
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        gated_linear_unit=args.swiglu,
+        activation_func=F.silu if args.swiglu else F.gelu,
+        num_moe_experts=args.num_experts,
+        moe_router_topk=args.moe_router_topk or 2,
+        moe_router_pre_softmax=args.moe_router_topk == 1,
+        moe_token_dispatcher_type="alltoall",
+        mtp_loss_scaling_factor=0.1,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        use_cpu_initialization=True,
+        # With two stages, batched sends and receives of interleaved chunks would go to the same peer.
+        overlap_p2p_comm=args.virtual_pipeline_model_parallel_size is not None,
+        batch_p2p_comm=args.virtual_pipeline_model_parallel_size is None,
+    )
+
+
+def build_models(args: Namespace, config: Any) -> list[Any]:
+    """This rank's chunks, on the device and in the training dtype."""
+    torch.manual_seed(args.seed + 100 * parallel_state.get_pipeline_model_parallel_rank())
+    tensor_parallel.model_parallel_cuda_manual_seed(args.seed + 100 * parallel_state.get_pipeline_model_parallel_rank())
+    models = []
+    for chunk in range(args.virtual_pipeline_model_parallel_size or 1):
+        select_chunk(chunk)
+        layers = get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization=args.normalization)
+        model = GPTModel(
+            config,
+            layers,
+            VOCABULARY,
+            args.max_position_embeddings,
+            pre_process=parallel_state.is_pipeline_first_stage(),
+            post_process=parallel_state.is_pipeline_last_stage(),
+            share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
+            position_embedding_type=args.position_embedding_type,
+            mtp_block_spec=get_gpt_mtp_block_spec(config, layers, False) if args.mtp_num_layers else None,
+        )
+        model.model_type = ModelType.encoder_or_decoder
+        model.cuda(torch.cuda.current_device())
+        models.append(Float16Module(config, model) if args.bf16 else model)
+    return models
+
+
+def select_chunk(index: int) -> None:
+    if parallel_state.get_virtual_pipeline_model_parallel_world_size() is not None:
+        parallel_state.set_virtual_pipeline_model_parallel_rank(index)

@@ -1,0 +1,92 @@
+"""The places where Megatron takes nvcc, Transformer Engine or NCCL for granted."""
+
+import copy
+import functools
+import importlib.machinery
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mindspeed_muon.cpu.import_hooks import after_import
+
+
+def install() -> None:
+    warnings.filterwarnings("ignore", message=".*(Apex|Transformer Engine).* not installed")
+    _accept_tensors_as_splits()
+    after_import(
+        {
+            # The warm-up draws TP-sized random tensors, which would make the initial weights depend on TP.
+            "megatron.training.initialize": _skip("_warmup_jit_function"),
+            # This runs nvcc and writes into the checkout, but builds nothing.
+            "megatron.legacy.fused_kernels": _skip("load"),
+            # This asks for Transformer Engine's version on every torch_dist load.
+            "megatron.training.checkpointing": _skip("fix_fp8_params_lose_precision_when_loading_dist_ckpt"),
+            "megatron.core.datasets.utils": _use_prebuilt_helpers,
+            "megatron.core.transformer.torch_norm": _allow_sequence_parallel_norms,
+            "megatron.core.fp8_utils": _allow_no_fp8_parameters,
+            "megatron.core.dist_checkpointing.strategies.filesystem_async": _allow_newer_libraries,
+        }
+    )
+
+
+def _skip(name: str) -> Callable[[Any], None]:
+    return lambda module: setattr(module, name, lambda *args, **kwargs: None)
+
+
+def _accept_tensors_as_splits() -> None:
+    """The MoE dispatcher turns its split sizes into arrays only if they are on CUDA."""
+    real = dist.all_to_all_single
+
+    @functools.wraps(real)
+    def all_to_all_single(
+        output: Any, input: Any, output_split_sizes: Any = None, input_split_sizes: Any = None, **kwargs: Any
+    ) -> Any:
+        splits = [s.tolist() if torch.is_tensor(s) else s for s in (output_split_sizes, input_split_sizes)]
+        return real(output, input, *splits, **kwargs)
+
+    dist.all_to_all_single = all_to_all_single  # type: ignore[assignment]
+
+
+def _use_prebuilt_helpers(utils: Any) -> None:
+    """A checkout compiles its dataset helpers at start-up. The megatron-core wheel, if there, ships them built."""
+    folders = [os.path.join(entry, "megatron", "core", "datasets") for entry in sys.path]
+    spec = importlib.machinery.PathFinder.find_spec("helpers_cpp", folders)
+    if spec is not None and spec.origin is not None:
+        sys.modules["megatron.core.datasets"].__path__.append(os.path.dirname(spec.origin))
+        _skip("compile_helpers")(utils)
+
+
+def _allow_sequence_parallel_norms(torch_norm: Any) -> None:
+    """All that torch's norms lack is the tag that makes Megatron sum their gradients over the TP group."""
+    real = torch_norm.WrappedTorchNorm.__new__
+
+    def new(cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
+        plain = copy.copy(config)
+        plain.sequence_parallel = False
+        norm = real(cls, plain, *args, **kwargs)
+        for parameter in norm.parameters():
+            parameter.sequence_parallel = config.sequence_parallel
+        return norm
+
+    torch_norm.WrappedTorchNorm.__new__ = staticmethod(new)
+
+
+def _allow_no_fp8_parameters(fp8_utils: Any) -> None:
+    """Without Transformer Engine, the distributed Adam raises even when it has nothing to quantise."""
+    real = fp8_utils._quantize_param_shard_impl
+    fp8_utils._quantize_param_shard_impl = lambda parameters, *args: real(parameters, *args) if parameters else None
+
+
+def _allow_newer_libraries(filesystem_async: Any) -> None:
+    """Muon's own saves see to this on every device. Here it is for the host's other optimizers."""
+    import numpy
+
+    from mindspeed_muon.torch_compatibility import mend_distributed_save
+
+    vars(numpy).setdefault("product", numpy.prod)
+    mend_distributed_save(filesystem_async)

@@ -1,0 +1,1 @@
+"""Saving and loading the state. docs/checkpoints.md describes the format."""

@@ -1,0 +1,71 @@
+"""The header of a saved state: the format's version, and the settings that shape the update."""
+
+import warnings
+from typing import Any
+
+import torch.distributed as dist
+
+from mindspeed_muon.config import flag
+from mindspeed_muon.mcore.holdings import RankState
+
+KEY = "mindspeed_muon"
+FORMAT_VERSION = 1
+
+RULE_FIELDS = (
+    "momentum",
+    "nesterov",
+    "split_qkv",
+    "scale_mode",
+    "extra_scale_factor",
+    "coefficient_type",
+    "num_ns_steps",
+    "scalar_optimizer",
+    "lion_beta1",
+    "lion_beta2",
+    "apply_wd_to_qk_layernorm",
+)
+START_AFRESH = "add --no-load-optim to keep the weights and start the optimizer's state afresh"
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint cannot be written or read. It is raised on every rank."""
+
+
+def make_header(owned: RankState) -> dict[str, Any]:
+    settings = {name: getattr(owned.config, name) for name in (*RULE_FIELDS, "tp_mode")}
+    sizes = {"tp_size": owned.topology.tp.size(), "expert_tp_size": owned.topology.expert_tp.size()}
+    return {"version": FORMAT_VERSION, "settings": settings | sizes}
+
+
+def read_header(state: object, where: str) -> dict[str, Any]:
+    if not isinstance(state, dict) or KEY not in state:
+        raise CheckpointError(f"{where} holds the state of another optimizer, not Muon's; {START_AFRESH}")
+    header: dict[str, Any] = state[KEY]
+    if header["version"] > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{where} has format version {header['version']}, but this release reads up to {FORMAT_VERSION}; "
+            "upgrade mindspeed_muon"
+        )
+    return header
+
+
+def warn_if_rule_changed(header: dict[str, Any], owned: RankState) -> None:
+    saved, current = header["settings"], make_header(owned)["settings"]
+    changes = [
+        f"{name} ({flag(name)}) was {saved[name]} and is now {current[name]}"
+        for name in RULE_FIELDS
+        if saved.get(name, current[name]) != current[name]
+    ]
+    if _shards(saved) != _shards(current):
+        changes.append(f"--muon-tp-mode was {_describe_tp(saved)} and is now {_describe_tp(current)}")
+    if changes and dist.get_rank() == 0:
+        warnings.warn(f"this resume changes Muon's update rule: {'; '.join(changes)}", stacklevel=2)
+
+
+def _shards(settings: dict[str, Any]) -> tuple[int, int]:
+    """Into how many pieces a dense and an expert matrix are cut before they are orthogonalised."""
+    return (settings["tp_size"], settings["expert_tp_size"]) if settings["tp_mode"] == "blockwise" else (1, 1)
+
+
+def _describe_tp(settings: dict[str, Any]) -> str:
+    return f"{settings['tp_mode']} at TP={settings['tp_size']}, expert-TP={settings['expert_tp_size']}"

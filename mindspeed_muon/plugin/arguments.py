@@ -1,0 +1,53 @@
+"""The command-line flags. Defaults, choices and destinations come from MuonConfig."""
+
+from argparse import ArgumentParser
+from typing import Any
+
+from mindspeed_muon.config import CHOICES, MuonConfig, destination, flag
+
+OPTIMIZER_NAMES = ("muon", "dist_muon")
+
+_HELP = {
+    "momentum": "Weight of the old value in the gradient's moving average.",
+    "nesterov": "Orthogonalise a look-ahead mix of gradient and momentum.",
+    "split_qkv": "Orthogonalise a fused QKV weight as one matrix, not as Q, K and V.",
+    "scale_mode": "How the update grows with the matrix's shape.",
+    "extra_scale_factor": "A further factor on the update of every matrix.",
+    "fp32_matmul_prec": "The least precision allowed in Newton-Schulz: 16 bits (low, medium), TF32 (high) or fp32.",
+    "coefficient_type": f"Newton-Schulz coefficient table: {', '.join(CHOICES['coefficient_type'])}.",
+    "num_ns_steps": "Number of Newton-Schulz steps.",
+    "ns_algorithm": "Form of the iteration; auto takes whichever needs fewer FLOPs for each shape.",
+    "scratch_mb": "Cap on the temporary memory of a step, in MiB (default 1024 on an accelerator, 16 on a CPU).",
+    "tp_mode": "Orthogonalise each tensor-parallel shard alone (blockwise), or the whole matrix.",
+    "grad_sync": "In layer-wise training, reduce each gradient to its owner only, or to all ranks.",
+    "scalar_optimizer": "The rule for everything that is not a hidden matrix.",
+    "lion_beta1": "Weight of the momentum in Lion's update.",
+    "lion_beta2": "Weight of the old value in Lion's momentum.",
+    "apply_wd_to_qk_layernorm": "Apply weight decay to q_layernorm and k_layernorm.",
+}
+
+
+def add_arguments(parser: ArgumentParser) -> list[str]:
+    """Add what the parser lacks. Returns the fields whose flags were already there, and so are the host's."""
+    existing = {option: action for action in parser._actions for option in action.option_strings}
+    if (optimizer := existing.get("--optimizer")) and optimizer.choices is not None:
+        optimizer.choices = list(dict.fromkeys([*optimizer.choices, *OPTIMIZER_NAMES]))
+    group = parser.add_argument_group(title="muon_optimizer")
+    for field, text in _HELP.items():
+        if flag(field) not in existing:
+            group.add_argument(flag(field), dest=destination(field), help=text, **_kind(field))
+    return [field for field, text in _HELP.items() if flag(field) in existing and existing[flag(field)].help != text]
+
+
+def _kind(field: str) -> dict[str, Any]:
+    default = getattr(MuonConfig, field)
+    if isinstance(default, bool):
+        return {"action": "store_false" if default else "store_true"}
+    # MindSpeed's flag for the coefficients lists no choices; MuonConfig checks the name.
+    choices = list(CHOICES[field]) if field in CHOICES and field != "coefficient_type" else None
+    return {"type": float if default is None else type(default), "default": default, "choices": choices}
+
+
+def changed_fields(args: object) -> list[str]:
+    defaults = {field: getattr(MuonConfig, field) for field in _HELP}
+    return [field for field, default in defaults.items() if getattr(args, destination(field), default) != default]
