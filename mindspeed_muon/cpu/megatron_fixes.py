@@ -18,6 +18,7 @@ from mindspeed_muon.cpu.import_hooks import after_import
 def install() -> None:
     warnings.filterwarnings("ignore", message=".*(Apex|Transformer Engine).* not installed")
     _accept_tensors_as_splits()
+    _accept_uneven_gathers()
     after_import(
         {
             # The warm-up draws TP-sized random tensors, which would make the initial weights depend on TP.
@@ -50,6 +51,24 @@ def _accept_tensors_as_splits() -> None:
         return real(output, input, *splits, **kwargs)
 
     dist.all_to_all_single = all_to_all_single  # type: ignore[assignment]
+
+
+def _accept_uneven_gathers() -> None:
+    """Under expert-TP the MoE dispatcher gathers different numbers of tokens, which NCCL takes and gloo does not."""
+    real = dist.all_gather
+
+    @functools.wraps(real)
+    def all_gather(tensor_list: list[Any], tensor: Any, group: Any = None, async_op: bool = False) -> Any:
+        if len({output.shape for output in tensor_list}) == 1:
+            return real(tensor_list, tensor, group=group, async_op=async_op)
+        group = group or dist.group.WORLD
+        tensor_list[group.rank()].detach().copy_(tensor.detach())
+        for rank, output in enumerate(tensor_list):
+            work = dist.broadcast(output.detach(), dist.get_global_rank(group, rank), group, async_op=True)
+            work.wait()
+        return work if async_op else None
+
+    dist.all_gather = all_gather
 
 
 def _use_prebuilt_helpers(utils: Any) -> None:

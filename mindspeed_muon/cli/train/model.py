@@ -81,6 +81,8 @@ def build_models(args: Namespace, config: Any) -> list[Any]:
             position_embedding_type=args.position_embedding_type,
             mtp_block_spec=get_gpt_mtp_block_spec(config, layers, False) if args.mtp_num_layers else None,
         )
+        if model.mtp_process and model.share_embeddings_and_output_weights:
+            model.output_layer.weight = None  # Megatron 0.12 allocates it on a later stage, then fails on finding it
         model.model_type = ModelType.encoder_or_decoder
         model.cuda(torch.cuda.current_device())
         models.append(Float16Module(config, model) if args.bf16 else model)

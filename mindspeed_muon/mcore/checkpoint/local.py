@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, TypedDict
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -36,6 +37,12 @@ def pieces_of(holdings: Iterable[Holding]) -> dict[str, list[Piece]]:
         ]
         for h in holdings
     }
+
+
+def checksum(tensor: Tensor) -> int:
+    """The sum of the bit patterns, which is the same however the tensor is cut up or transposed."""
+    bits = tensor.reshape(-1).view(torch.int32)
+    return sum(int(part.sum(dtype=torch.int64)) for part in bits.split(2**24))
 
 
 def state_dict(owned: RankState) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from megatron.core import parallel_state
 
 from mindspeed_muon.core.agreement import failing_together, gather
 from mindspeed_muon.mcore.checkpoint.header import KEY, CheckpointError, make_header, read_header
-from mindspeed_muon.mcore.checkpoint.local import pieces_of
+from mindspeed_muon.mcore.checkpoint.local import Piece, checksum, pieces_of
 from mindspeed_muon.mcore.holdings import RankState
 
 
@@ -26,7 +26,9 @@ def write(owned: RankState, directory: Path) -> dict[str, Any]:
     for (piece,) in pieces.values():  # copies, because saving a view writes all of its buffer
         piece["tensors"] = {name: tensor.to("cpu", copy=True) for name, tensor in piece["tensors"].items()}
     with failing_together(CheckpointError):
-        save_tensors({KEY: {**header, "rank": rank}, "parameters": pieces}, _path(directory, rank))
+        checksums = {name: _checksums(piece) for name, (piece,) in pieces.items()}
+        state = {KEY: {**header, "rank": rank, "checksums": checksums}, "parameters": pieces}
+        save_tensors(state, _path(directory, rank))
 
     index = defaultdict(list)
     for expert, group in ((False, owned.topology.dp), (True, owned.topology.expert_dp)):
@@ -50,10 +52,18 @@ def read(owned: RankState, model_file: Path, header: dict[str, Any]) -> dict[str
         name = holding.record.name
         for rank, start, stop in header["index"].get(name, []):
             if start < holding.share.stop and holding.share.start < stop:
+                path = _path(model_file.parent.parent, rank)
                 if rank not in files:
-                    files[rank] = _open(_path(model_file.parent.parent, rank), header["save_id"], rank)
-                parameters[name] += files[rank]["parameters"][name]
+                    files[rank] = _open(path, header["save_id"], rank)
+                (piece,) = files[rank]["parameters"][name]
+                if _checksums(piece) != files[rank][KEY]["checksums"][name]:
+                    raise CheckpointError(f"{path} is damaged: the state of {name} does not match its checksum")
+                parameters[name].append(piece)
     return {KEY: header, "parameters": parameters}
+
+
+def _checksums(piece: Piece) -> dict[str, int]:
+    return {name: checksum(tensor) for name, tensor in piece["tensors"].items()}
 
 
 def archive_fault(path: Path) -> str | None:

@@ -6,6 +6,7 @@ No entry is flat: Megatron's resharding of flat entries leaves rows unread when 
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +18,8 @@ from mindspeed_muon.core.agreement import failing_together, gather
 from mindspeed_muon.core.ownership import Share, row_fragments
 from mindspeed_muon.torch_compatibility import mend_distributed_save
 from mindspeed_muon.mcore.checkpoint.header import KEY, START_AFRESH, CheckpointError, make_header, read_header
-from mindspeed_muon.mcore.checkpoint.local import Piece
-from mindspeed_muon.mcore.holdings import Holding, RankState
+from mindspeed_muon.mcore.checkpoint.local import Piece, checksum
+from mindspeed_muon.mcore.holdings import MASTER, Holding, RankState
 
 
 class DamagedState(CheckpointError):
@@ -48,14 +49,14 @@ def to_save(owned: RankState, model_state: Any) -> dict[str, Any]:
             tensors = holding.tensors()
             keys = {name: state_key(name, entry.key) for name in tensors}
             shards[holding.record.name] = _fragments(owned, holding, entry, tensors, keys)
-            checksums.update({(entry.key, name): _checksum(tensor) for name, tensor in tensors.items()})
+            checksums.update({(entry.key, name): checksum(tensor) for name, tensor in tensors.items()})
             described[entry.key, holding.steps] = {"steps": holding.steps, "shape": _global_shape(entry)}
     everyone = gather((described, checksums))
     # Frozen layers stand at step 0, so the highest count under a key is that of the layers in training.
     merged = {key: value for described, _ in everyone for key, value in described.items()}
     catalog: dict[str, Any] = {key: {**merged[key, steps], "checksums": {}} for key, steps in sorted(merged)}
-    for (key, name), checksum in sorted(_sum([checksums for _, checksums in everyone]).items()):
-        catalog[key]["checksums"][name] = checksum
+    for (key, name), total in sorted(_sum([checksums for _, checksums in everyone]).items()):
+        catalog[key]["checksums"][name] = total
     return {KEY: {**make_header(owned), "parameters": catalog}, **({"shards": shards} if shards else {})}
 
 
@@ -69,7 +70,10 @@ def to_load(owned: RankState, model_state: Any, stored: Mapping[str, Mapping[str
             if stored is not None and entry.key not in stored:
                 raise CheckpointError(f"the checkpoint has no state for {entry.key}; {START_AFRESH}")
             keys = {name: state_key(name, entry.key) for name in tensors} if stored is None else stored[entry.key]
-            targets = {name: tensors[name] if name in tensors else torch.empty_like(holding.master) for name in keys}
+            if not holding.has_own_master:  # the model's own entry is loaded into that memory
+                del tensors[MASTER]
+            spare = partial(torch.empty_like, holding.master, device="cpu")
+            targets = {name: tensors[name] if name in tensors else spare() for name in keys}
             record = holding.record
             shards[record.name] = _fragments(owned, holding, entry, targets, keys)
             loaded[record.name] = _Loaded(entry.key, list(record.shape), _global_shape(entry), _is_main(holding, entry))
@@ -91,10 +95,10 @@ def to_local(state: dict[str, Any]) -> dict[str, Any]:
             pieces.append(Piece(shape=loaded.shape, start=int(start), stop=stop, steps=saved["steps"], tensors=tensors))
             # A vocabulary that is padded differently has other rows, and so another sum.
             if loaded.main and saved["checksums"] and saved["shape"] == loaded.global_shape:
-                checksums.update({(loaded.key, kind): _checksum(tensor) for kind, tensor in tensors.items()})
+                checksums.update({(loaded.key, kind): checksum(tensor) for kind, tensor in tensors.items()})
         parameters[name] = pieces
-    for (key, kind), checksum in _sum(gather(checksums)).items():
-        if checksum != header["parameters"][key]["checksums"][kind]:
+    for (key, kind), total in _sum(gather(checksums)).items():
+        if total != header["parameters"][key]["checksums"][kind]:
             raise DamagedState(state_key(kind, key))
     return {KEY: header, "parameters": parameters}
 
@@ -161,12 +165,6 @@ def _with(values: tuple[int, ...], index: int, value: int) -> tuple[int, ...]:
 def _global_shape(entry: Any) -> list[int] | None:
     """Only of a tensor whose shape may change between save and load."""
     return list(entry.global_shape) if getattr(entry, "allow_shape_mismatch", False) else None
-
-
-def _checksum(tensor: Tensor) -> int:
-    """The sum of the bit patterns, which is the same however the tensor is cut up or transposed."""
-    bits = tensor.reshape(-1).view(torch.int32)
-    return sum(int(part.sum(dtype=torch.int64)) for part in bits.split(2**24))
 
 
 def _sum(counters: list[Counter[tuple[str, str]]]) -> Counter[tuple[str, str]]:

@@ -1,0 +1,53 @@
+"""Show what each rank of a GPT launch would hold, compute and send. It needs no accelerator and no Megatron."""
+
+import json
+from argparse import Namespace
+from dataclasses import asdict
+from itertools import groupby
+
+from mindspeed_muon import units
+from mindspeed_muon.cli.flag_files import Parser
+from mindspeed_muon.cli.plan.arguments import add_arguments, check_unknown, complete
+from mindspeed_muon.cli.plan.costs import RankCosts, rank_costs
+
+_DESIGNS = {"muon": "Muon", "muon_all_reduce": "Muon, all-reduce", "adamw": "AdamW"}
+
+
+def main(flags: list[str]) -> int:
+    parser = Parser("plan", __doc__, flags)
+    add_arguments(parser)
+    args, unknown = parser.parse_known_args(list(map(str, flags)))
+    try:
+        unused = check_unknown(unknown)
+        ranks = rank_costs(args, complete(args))
+    except (ValueError, AssertionError) as error:
+        parser.error(str(error))
+    if args.json:
+        print(json.dumps({"world_size": args.world_size, "unused_flags": unused, "ranks": list(map(asdict, ranks))}))
+    else:
+        print(_report(args, ranks, unused))
+    return 0
+
+
+def _report(args: Namespace, ranks: list[RankCosts], unused: list[str]) -> str:
+    columns = ("state", "Newton-Schulz", "sent", "collectives")
+    rows = []
+    for cells, run in groupby(ranks, key=lambda rank: _cells([rank], "muon")):
+        first, *rest = (rank.rank for rank in run)
+        rows.append((f"{first}-{rest[-1]}" if rest else first, *cells))
+    lines = [
+        f"{args.world_size} ranks: DP={args.data_parallel_size} TP={args.tensor_model_parallel_size} "
+        f"PP={args.pipeline_model_parallel_size} CP={args.context_parallel_size} EP={args.expert_model_parallel_size}",
+        "\nMuon, per step:",
+        units.table([("rank", *columns), *rows]),
+        "\nThe most on any rank:",
+        units.table([("", *columns), *((label, *_cells(ranks, design)) for design, label in _DESIGNS.items())]),
+    ]
+    if unused:
+        lines.append(f"\nNot used for these figures: {' '.join(unused)}")
+    return "\n".join(lines)
+
+
+def _cells(ranks: list[RankCosts], design: str) -> tuple[str, ...]:
+    state, flops, sent, collectives = map(max, zip(*(asdict(getattr(r, design)).values() for r in ranks), strict=True))
+    return units.size(state), units.flops(flops), units.size(sent), f"{collectives:,}"

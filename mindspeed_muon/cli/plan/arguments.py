@@ -1,0 +1,149 @@
+"""The flags of a launch script that bear on a plan."""
+
+import ast
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from typing import Any
+
+from mindspeed_muon.cli.model_flags import add_model_flags, complete_model_flags, positive_int, require_multiple
+from mindspeed_muon.config import MuonConfig, config_from
+from mindspeed_muon.core.device import TRAITS
+from mindspeed_muon.plugin import MuonOptimizerFeature
+
+# These change the parameters or their placement in ways that the plan does not model.
+_NOT_MODELLED = (
+    "--spec",
+    "--hybrid-",
+    "--is-hybrid-model",
+    "--heterogeneous-",
+    "--encoder-",
+    "--decoder-num-layers",
+    "--account-for-",
+    "--use-tp-pp-dp-mapping",
+    "--use-checkpoint-args",
+    "--noop-layers",
+    "--num-layer-list",
+    "--tp-2d",
+    "--lora-",
+)
+_REFUSED_BY_MUON = (
+    "fp16",
+    "use-custom-fsdp",
+    "use-torch-fsdp2",
+    "fp8-param-gather",
+    "optimizer-cpu-offload",
+    "use-precision-aware-optimizer",
+    "ddp-pad-buckets-for-high-nccl-busbw",
+    "use-legacy-models",
+)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--world-size", type=positive_int, required=True, metavar="N", help="Number of ranks.")
+    parser.add_argument("--device", choices=list(TRAITS), default="cuda", help="It sets how products are batched.")
+    parser.add_argument("--json", action="store_true", help="Print every rank's figures as JSON.")
+    add_model_flags(parser)
+    group = parser.add_argument_group("more of Megatron's flags")
+    sizes = {
+        "vocab-size": None,
+        "make-vocab-size-divisible-by": 128,
+        "context-parallel-size": 1,
+        "num-virtual-stages-per-pipeline-rank": None,
+        "decoder-first-pipeline-num-layers": None,
+        "decoder-last-pipeline-num-layers": None,
+        "ddp-num-buckets": None,
+        "num-distributed-optimizer-instances": 1,
+        "q-lora-rank": None,
+        "kv-lora-rank": 32,
+        "qk-head-dim": 128,
+        "qk-pos-emb-head-dim": 64,
+        "v-head-dim": 128,
+    }
+    for name, default in sizes.items():
+        group.add_argument(f"--{name}", type=positive_int, default=default, metavar="N")
+    switches = ("multi-latent-attention", "moe-grouped-gemm", "moe-use-legacy-grouped-gemm", "no-position-embedding")
+    for name in (*switches, "use-rotary-position-embeddings", "log-num-zeros-in-grad", *_REFUSED_BY_MUON):
+        group.add_argument(f"--{name}", action="store_true")
+    group.add_argument("--moe-layer-freq", type=_layer_pattern, default=1)
+    group.add_argument("--transformer-impl", choices=["local", "transformer_engine"], default="transformer_engine")
+    group.add_argument("--tokenizer-type")
+    group.add_argument("--optimizer", choices=["adam", "sgd"], default="muon", help="Muon and AdamW are both shown.")
+    MuonOptimizerFeature().register_args(parser)
+
+
+def check_unknown(words: list[str]) -> list[str]:
+    """Returns the flags that the plan does not use."""
+    flags = list(dict.fromkeys(word.partition("=")[0] for word in words if word.startswith("--")))
+    for flag in flags:
+        if flag.startswith(("--muon", "--lion")):
+            raise ValueError(f"{flag}: no such flag; see mindspeed-muon plan --help")
+        if flag.startswith(_NOT_MODELLED):
+            raise ValueError(f"{flag} changes the model in a way that the plan cannot follow; remove it for the plan")
+    return flags
+
+
+def complete(args: Namespace) -> MuonConfig:
+    if args.use_rotary_position_embeddings or args.no_position_embedding:
+        args.position_embedding_type = "rope"
+    required = ["num_layers", "hidden_size", "num_attention_heads", "vocab_size"]
+    if args.position_embedding_type == "learned_absolute":
+        required.append("seq_length" if args.seq_length else "max_position_embeddings")
+    if missing := [f"--{name}".replace("_", "-") for name in required if getattr(args, name) is None]:
+        raise ValueError(f"the plan needs {', '.join(missing)}")
+    complete_model_flags(args, args.world_size, args.context_parallel_size)
+
+    multiple = args.make_vocab_size_divisible_by * args.tensor_model_parallel_size
+    vocabulary = args.vocab_size + (args.tokenizer_type == "NullTokenizer")  # it adds an end-of-document token
+    args.padded_vocab_size = vocabulary + -vocabulary % multiple
+    if isinstance(args.moe_layer_freq, int):
+        args.moe_layer_freq = [layer % args.moe_layer_freq == 0 for layer in range(args.num_layers)]
+    if len(args.moe_layer_freq) != args.num_layers:
+        raise ValueError(f"--moe-layer-freq lists {len(args.moe_layer_freq)} layers, not {args.num_layers}")
+    args.stage_layers = _stage_layers(args)
+
+    if args.optimizer in ("adam", "sgd"):
+        args.optimizer = "muon"
+    feature = MuonOptimizerFeature()
+    feature.post_validate_args(args)
+    feature.check_flags(args)
+    return config_from(args)
+
+
+def _stage_layers(args: Namespace) -> list[list[range]]:
+    """For each pipeline stage, the layers of each of its chunks."""
+    stages = args.pipeline_model_parallel_size
+    ends = {0: args.decoder_first_pipeline_num_layers, stages - 1: args.decoder_last_pipeline_num_layers}
+    given = {stage: count for stage, count in ends.items() if count and stages > 1}
+    remaining, others = args.num_layers - sum(given.values()), stages - len(given)
+    if remaining < 0 or (remaining % others if others else remaining):
+        raise ValueError(f"--num-layers ({args.num_layers}) cannot be shared out over {stages} pipeline stages")
+    counts = [given.get(stage) or remaining // others for stage in range(stages)]
+    chunks = args.num_virtual_stages_per_pipeline_rank or 1
+    if per_chunk := args.num_layers_per_virtual_pipeline_stage:
+        require_multiple("a stage's layers", counts[0], "--num-layers-per-virtual-pipeline-stage", per_chunk)
+        chunks = counts[0] // per_chunk
+    layers: list[list[range]] = [[] for _ in counts]
+    start = 0
+    for _ in range(chunks):
+        for stage, count in enumerate(counts):
+            require_multiple("a stage's layers", count, "the number of virtual stages", chunks)
+            layers[stage].append(range(start, start + count // chunks))
+            start += count // chunks
+    return layers
+
+
+def _layer_pattern(text: str) -> int | list[int]:
+    """An integer, or a list expression such as ([0]*3+[1]*58), read without `eval`."""
+
+    def value(node: ast.expr) -> Any:
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Mult):
+            left, right = value(node.left), value(node.right)
+            return left + right if isinstance(node.op, ast.Add) else left * right
+        return ast.literal_eval(node)
+
+    try:
+        pattern = value(ast.parse(text, mode="eval").body)
+    except (SyntaxError, TypeError, ValueError):
+        pattern = None
+    if isinstance(pattern, list) or (isinstance(pattern, int) and pattern > 0):
+        return pattern
+    raise ArgumentTypeError(f"got {text!r}; give an integer above 0 or a list such as ([0]*3+[1]*58)")

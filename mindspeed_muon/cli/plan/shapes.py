@@ -1,0 +1,112 @@
+"""The parameters of Megatron's GPTModel on one rank, in its order, worked out from the flags alone."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.core.records import INPUTS, OUTPUTS, Blocks, Record, qkv_blocks, whole_matrix
+
+
+@dataclass(frozen=True)
+class Shapes:
+    args: Namespace
+    config: MuonConfig
+
+    def stage(self, stage: int) -> list[list[Record]]:
+        """The records of each chunk on a pipeline stage."""
+        return [list(self._chunk(layers)) for layers in self.args.stage_layers[stage]]
+
+    def _chunk(self, layers: range) -> Iterator[Record]:
+        args, hidden = self.args, self.args.hidden_size
+        first, last = layers.start == 0, layers.stop == args.num_layers
+        words = (args.padded_vocab_size // args.tensor_model_parallel_size, hidden)
+        embeds = first or (last and args.mtp_num_layers)
+        if embeds:
+            yield Record("word_embeddings", words, embedding=True)
+            if args.position_embedding_type == "learned_absolute":
+                yield Record("position_embeddings", (args.max_position_embeddings, hidden), embedding=True)
+        for layer in layers:
+            yield from self._layer(layer)
+        if not last:
+            return
+        yield from self._norm(hidden)
+        for _ in range(args.mtp_num_layers or 0):
+            yield from (*self._norm(hidden), *self._norm(hidden))
+            yield from self._linear("eh_proj", hidden, 2 * hidden, OUTPUTS, bias=False)
+            yield from (*self._layer(args.num_layers - 1), *self._norm(hidden))
+        if args.untie_embeddings_and_output_weights or not embeds:
+            yield Record("output_layer", words, embedding=True)
+
+    def _layer(self, layer: int) -> Iterator[Record]:
+        args = self.args
+        yield from self._norm(args.hidden_size)
+        yield from self._latent_attention() if args.multi_latent_attention else self._attention()
+        yield from self._norm(args.hidden_size)
+        if not (args.num_experts and args.moe_layer_freq[layer]):
+            yield from self._mlp(args.ffn_hidden_size)
+            return
+        yield whole_matrix("router", args.num_experts, args.hidden_size)
+        yield from self._experts()
+        if args.moe_shared_expert_intermediate_size:
+            yield from self._mlp(args.moe_shared_expert_intermediate_size)
+
+    def _attention(self) -> Iterator[Record]:
+        args, hidden, head = self.args, self.args.hidden_size, self.args.kv_channels
+        heads, groups = args.num_attention_heads, args.num_query_groups
+        yield from self._linear("linear_proj", hidden, heads * head, INPUTS, args.add_bias_linear)
+        has_bias = args.add_bias_linear or args.add_qkv_bias
+        qkv, *bias = self._linear("linear_qkv", (heads + 2 * groups) * head, hidden, OUTPUTS, has_bias)
+        blocks = qkv_blocks(groups // args.tensor_model_parallel_size, heads // groups, head, hidden)
+        yield from (replace(qkv, blocks=blocks) if self.config.split_qkv else qkv, *bias)
+        if args.qk_layernorm:
+            yield from (*self._norm(head), *self._norm(head))
+
+    def _latent_attention(self) -> Iterator[Record]:
+        args, hidden, heads = self.args, self.args.hidden_size, self.args.num_attention_heads
+        yield from self._linear("linear_proj", hidden, heads * args.v_head_dim, INPUTS, args.add_bias_linear)
+        projections = {
+            "linear_q_down_proj": (args.q_lora_rank, hidden),
+            "linear_q_up_proj": (heads * (args.qk_head_dim + args.qk_pos_emb_head_dim), args.q_lora_rank or hidden),
+            "linear_kv_down_proj": (args.kv_lora_rank + args.qk_pos_emb_head_dim, hidden),
+            "linear_kv_up_proj": (heads * (args.qk_head_dim + args.v_head_dim), args.kv_lora_rank),
+        }
+        for name, (outputs, inputs) in projections.items():
+            if outputs:
+                yield from self._linear(name, outputs, inputs, OUTPUTS, bias=False)
+        for rank in (args.q_lora_rank, args.kv_lora_rank):
+            if rank and args.qk_layernorm:
+                yield from self._norm(rank)
+
+    def _experts(self) -> list[Record]:
+        args = self.args
+        local = args.num_experts // args.expert_model_parallel_size
+        one = list(self._mlp(args.moe_ffn_hidden_size, expert=True))
+        if not args.moe_grouped_gemm:
+            return one * local
+        if args.transformer_impl != "local" and not args.moe_use_legacy_grouped_gemm:
+            return [record for record in one for _ in range(local)]
+        fused = []
+        for record in filter(lambda record: record.blocks, one):
+            outputs, inputs = record.shape
+            blocks = Blocks(outputs, inputs, count=local, input_first=True)
+            fused.append(replace(record, shape=(local * inputs, outputs), blocks=(blocks,)))
+        return fused
+
+    def _mlp(self, width: int, expert: bool = False) -> Iterator[Record]:
+        hidden, bias = self.args.hidden_size, self.args.add_bias_linear
+        yield from self._linear("linear_fc1", width * (1 + self.args.swiglu), hidden, OUTPUTS, bias, expert)
+        yield from self._linear("linear_fc2", hidden, width, INPUTS, bias, expert)
+
+    def _linear(
+        self, name: str, outputs: int, inputs: int, tp_axis: int, bias: bool, expert: bool = False
+    ) -> Iterator[Record]:
+        shape = [outputs, inputs]
+        shape[tp_axis] //= self.args.expert_tensor_parallel_size if expert else self.args.tensor_model_parallel_size
+        expert = expert and self.args.expert_model_parallel_size > 1
+        yield whole_matrix(name, shape[OUTPUTS], shape[INPUTS], tp_axis, expert)
+        if bias:
+            yield Record("bias", (shape[OUTPUTS],), expert=expert)
+
+    def _norm(self, size: int) -> list[Record]:
+        return [Record("norm", (size,))] * (2 if self.args.normalization == "LayerNorm" else 1)

@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+from tests.support.pool import Pool, RankFailure
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(size, function, ...)` calls a module-level function on that many real ranks, and lists the results."""
+    pools = {}
+
+    def run(size, function, *args, **kwargs):
+        if size not in pools:
+            pools[size] = Pool(size)
+        try:
+            return pools[size].run(function, args, kwargs)
+        except RankFailure:
+            pools.pop(size).close()
+            raise
+
+    yield run
+    for pool in pools.values():
+        pool.close()

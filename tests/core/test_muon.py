@@ -1,0 +1,92 @@
+import pytest
+import torch
+
+from mindspeed_muon import MuonConfig
+from mindspeed_muon.core import reference
+from mindspeed_muon.core.batching import Batcher
+from mindspeed_muon.core.lion import lion_step
+from mindspeed_muon.core.muon import MuonUpdate
+from mindspeed_muon.core.records import Blocks, Record, qkv_blocks, whole_matrix
+from tests.support import formulas
+
+RECORDS = [
+    Record("qkv", (48, 40), qkv_blocks(query_groups=2, heads_per_group=4, head_size=4, inputs=40)),
+    Record("experts", (40, 5 * 12), (Blocks(12, 40, count=5, input_first=True),)),
+    Record("stacked", (3, 12, 40), (Blocks(12, 40, count=3),)),
+    *(whole_matrix("plain", *shape) for shape in [(32, 40), (32, 40), (12, 40), (40, 12), (300, 280)]),
+]
+CONFIGS = [
+    {},
+    {"nesterov": True, "momentum": 0.8},
+    {"scale_mode": "unit_rms_norm", "extra_scale_factor": 0.2},
+    {"scale_mode": "shape_scaling", "coefficient_type": "polar_express", "num_ns_steps": 7},
+    {"ns_algorithm": "gram", "scratch_mb": 0.02},
+    {"ns_algorithm": "standard", "scratch_mb": 1e-6},
+]
+
+
+def tensors(records, seed):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(record.shape, generator=generator) for record in records]
+
+
+def zeros(records):
+    return [torch.zeros(record.shape) for record in records]
+
+
+@pytest.mark.parametrize("settings", CONFIGS)
+def test_the_tuned_path_equals_the_reference_and_leaves_gradients_alone(settings):
+    config, start = MuonConfig(**settings), tensors(RECORDS, 0)
+    tuned, plain, momenta = tensors(RECORDS, 0), tensors(RECORDS, 0), zeros(RECORDS)
+    update = MuonUpdate(config, RECORDS, tuned, zeros(RECORDS))
+    for step in (1, 2, 3):
+        gradients = tensors(RECORDS, step)
+        update.step(gradients, 0.1, 0.01)
+        torch.testing.assert_close(gradients, tensors(RECORDS, step), rtol=0, atol=0)
+        for parameter in zip(RECORDS, plain, momenta, gradients, strict=True):
+            reference.step(config, *parameter, 0.1, 0.01)
+    for actual, expected, initial in zip(tuned, plain, start, strict=True):
+        formulas.assert_moved_to(actual, expected, initial)
+
+
+@pytest.mark.parametrize("settings", CONFIGS[:4])
+@pytest.mark.parametrize("shape", [(12, 40), (40, 12)])
+def test_the_reference_follows_the_formula(settings, shape):
+    config, record = MuonConfig(**settings), whole_matrix("plain", *shape)
+    start, *gradients = tensors([record] * 4, 0)
+    weight, momentum = start.clone(), torch.zeros(shape)
+    for gradient in gradients:
+        reference.step(config, record, weight, momentum, gradient, 0.1, 0.01)
+    rule = (config.momentum, config.nesterov, config.scale_mode, config.extra_scale_factor)
+    expected = formulas.muon(start, gradients, 0.1, 0.01, *rule, config.coefficient_type, config.num_ns_steps)
+    formulas.assert_moved_to(weight, expected, start)
+
+
+def test_the_buffer_is_the_plain_moving_average_although_the_iteration_has_its_dtype():
+    momenta = zeros(RECORDS)
+    update = MuonUpdate(MuonConfig(momentum=0.9), RECORDS, zeros(RECORDS), momenta)
+    first, second = tensors(RECORDS, 1), tensors(RECORDS, 2)
+    update.step(first, 0.1, 0)
+    update.step(second, 0.1, 0)
+    torch.testing.assert_close(momenta, [0.09 * a + 0.1 * b for a, b in zip(first, second, strict=True)])
+
+
+def test_equal_shapes_share_a_batch_until_the_cap_is_reached():
+    records = [whole_matrix("plain", 64, 256)] * 100
+
+    def sizes(scratch_mb):
+        return [batch.shape[0] for (batch,) in Batcher.configured(MuonConfig(scratch_mb=scratch_mb), "cpu").rounds(records)]
+
+    assert sizes(1024) == [100]
+    assert sum(sizes(4)) == 100 and 1 < max(sizes(4)) <= 4 * 2**20 / (3 * 4 * 64 * 256)
+    assert sizes(0.001) == [1] * 100
+
+
+@pytest.mark.parametrize("scratch_bytes", [100, 2**20])
+def test_lion_follows_the_formula_however_it_is_portioned(scratch_bytes):
+    records = RECORDS[:4]
+    weights, momenta, history = tensors(records, 0), zeros(records), [tensors(records, step) for step in (1, 2, 3)]
+    for gradients in history:
+        lion_step(weights, momenta, gradients, 0.1, 0.01, (0.7, 0.9), scratch_bytes)
+    for weight, start, *gradients in zip(weights, tensors(records, 0), *history, strict=True):
+        torch.testing.assert_close(weight, formulas.lion(start, gradients, 0.1, 0.01, (0.7, 0.9)).float())

@@ -1,0 +1,91 @@
+"""The update rules in fp64, written out apart from the package. Newton-Schulz acts on singular values from an SVD."""
+
+import torch
+
+_SIMPLE = [(3.4445, -4.7750, 2.0315)]
+TABLES = {
+    "simple": _SIMPLE * 12,
+    "quintic": 3
+    * [
+        (4.0848, -6.8946, 2.9270),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ],
+    "polar_express": [
+        (8.2051, -22.9019, 16.4607),
+        (4.0664, -2.8612, 0.5184),
+        (3.9096, -2.8234, 0.5250),
+        (3.2856, -2.4153, 0.4853),
+        (2.2779, -1.6198, 0.3985),
+        (1.8726, -1.2307, 0.3585),
+        (1.8564, -1.2132, 0.3568),
+        *[(1.8750, -1.2500, 0.3750)] * 5,
+    ],
+    "aol": 3
+    * [(4.0098, -7.0585, 2.4635), (3.4585, -5.5479, 2.5959), (2.7573, -3.2939, 1.4254), (2.7215, -3.0494, 1.3169)],
+    "cans": [
+        (8.4703, -25.1081, 18.6293),
+        (4.1828, -3.1087, 0.5806),
+        (3.9619, -2.9541, 0.5630),
+        (3.2866, -2.4647, 0.5074),
+        *[(2.2737, -1.6447, 0.4162)] * 8,
+    ],
+    "deepseekv4": _SIMPLE * 8 + [(2, -1.5, 0.5)] * 4,
+}
+
+
+def orthogonalize(matrix, table="quintic", steps=5, norm=None):
+    u, s, vh = torch.linalg.svd(matrix.double(), full_matrices=False)
+    s = s / (s.norm(dim=-1, keepdim=True).clamp_min(1e-300) if norm is None else norm)
+    for a, b, c in (TABLES[table] if isinstance(table, str) else table)[:steps]:
+        s = a * s + b * s**3 + c * s**5
+    return u * s.unsqueeze(-2) @ vh
+
+
+def scale(mode, outputs, inputs):
+    return {
+        "spectral": max(outputs, inputs) ** 0.5,
+        "unit_rms_norm": (outputs / inputs) ** 0.5,
+        "shape_scaling": max(1, outputs / inputs) ** 0.5,
+    }[mode]
+
+
+def muon(weight, gradients, lr, wd=0, momentum=0.95, nesterov=False, mode="spectral", extra=1, table="quintic", steps=5):
+    """The last two axes are [outputs, inputs]."""
+    weight, average = weight.double(), 0
+    for gradient in gradients:
+        average = momentum * average + (1 - momentum) * gradient.double()
+        direction = (1 - momentum) * gradient.double() + momentum * average if nesterov else average
+        update = extra * scale(mode, *weight.shape[-2:]) * orthogonalize(direction, table, steps)
+        weight = (1 - lr * wd) * weight - lr * update
+    return weight
+
+
+def adamw(weight, gradients, lr, wd=0, betas=(0.9, 0.999), eps=1e-8):
+    weight, first, second = weight.double(), 0, 0
+    for step, gradient in enumerate(gradients, start=1):
+        first = betas[0] * first + (1 - betas[0]) * gradient.double()
+        second = betas[1] * second + (1 - betas[1]) * gradient.double() ** 2
+        update = first / (1 - betas[0] ** step) / ((second / (1 - betas[1] ** step)).sqrt() + eps)
+        weight = (1 - lr * wd) * weight - lr * update
+    return weight
+
+
+def lion(weight, gradients, lr, wd=0, betas=(0.95, 0.98)):
+    weight, average = weight.double(), 0
+    for gradient in gradients:
+        weight = (1 - lr * wd) * weight - lr * (betas[0] * average + (1 - betas[0]) * gradient.double()).sign()
+        average = betas[1] * average + (1 - betas[1]) * gradient.double()
+    return weight
+
+
+def error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def assert_moved_to(actual, expected, start, tolerance=1e-3, name=""):
+    """The error is measured against the distance moved, which a weight's own size would hide."""
+    moved = (expected.double() - start.double()).norm()
+    assert (actual.double() - expected.double()).norm() <= tolerance * moved, (name, error(actual - start, expected - start))

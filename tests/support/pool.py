@@ -1,0 +1,106 @@
+"""Real ranks over gloo on loopback, forked from a process that has already imported Megatron, and reused."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+ROOT = Path(__file__).parents[2]
+TIME_LIMIT = 120
+
+
+class RankFailure(AssertionError):
+    pass
+
+
+class Pool:
+    def __init__(self, size):
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", CUDA_DEVICE_MAX_CONNECTIONS="1")
+        paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, [str(ROOT), *paths])))
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["tests.support.warm"])
+        self._folder = tempfile.TemporaryDirectory()
+        self._pipes, self._processes = [], []
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank, size, self._folder.name, theirs))
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+
+    def run(self, function, args, kwargs):
+        """Each rank's result. The pool is of no use after a RankFailure."""
+        __tracebackhide__ = True
+        for pipe in self._pipes:
+            pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+        results, deadline = {}, time.monotonic() + TIME_LIMIT
+        # A dead rank's pipe may stay open in a child of its own, so its process is watched too.
+        sentinels = [process.sentinel for process in self._processes]
+        while waiting := [pipe for pipe in self._pipes if pipe not in results]:
+            ready = wait(sentinels + waiting, timeout=max(0, deadline - time.monotonic()))
+            if not ready:
+                raise RankFailure(f"ranks {[self._pipes.index(pipe) for pipe in waiting]} hang")
+            if dead := [rank for rank, sentinel in enumerate(sentinels) if sentinel in ready]:
+                raise RankFailure(f"ranks {dead} died")
+            for pipe in ready:
+                try:
+                    failure, results[pipe] = pickle.loads(pipe.recv_bytes())
+                except (EOFError, ConnectionError):
+                    failure = "it died"
+                if failure:
+                    raise RankFailure(f"rank {self._pipes.index(pipe)}: {failure[-1500:]}")
+        return [results[pipe] for pipe in self._pipes]
+
+    def close(self):
+        for process in self._processes:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
+        for process in self._processes:
+            process.join()
+        self._folder.cleanup()
+
+
+_connection = {}
+
+
+def reconnect():
+    """A new world, which also frees every group of the old one."""
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+    _connection["worlds"] += 1
+    store = Path(_connection["folder"], str(_connection["worlds"])).as_uri()
+    dist.init_process_group("gloo", store, timedelta(seconds=TIME_LIMIT), _connection["size"], _connection["rank"])
+
+
+def _serve(rank, size, folder, pipe):
+    import tests.support.warm  # noqa: F401
+
+    os.setpgrp()  # so that the writers that Megatron forks end with their rank
+    torch.set_num_threads(1)
+    _connection.update(rank=rank, size=size, folder=folder, worlds=0)
+    reconnect()
+    while True:
+        try:
+            task = pipe.recv_bytes()
+        except EOFError:
+            return
+        try:
+            function, args, kwargs = pickle.loads(task)
+            answer = pickle.dumps((None, function(*args, **kwargs)))
+        except BaseException:
+            answer = pickle.dumps((traceback.format_exc(), None))
+        pipe.send_bytes(answer)

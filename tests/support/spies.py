@@ -1,0 +1,38 @@
+"""Watching what really runs. Everything is passed on unchanged."""
+
+from typing import NamedTuple
+
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class Collective(NamedTuple):
+    name: str
+    shape: tuple
+    ring_bytes: int  # what this rank would send on a ring
+
+
+class Collectives(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "c10d":
+            named = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False))
+            self.seen.append(_describe(operator.__name__.partition(".")[0].rstrip("_"), named))
+        return operator(*args, **(kwargs or {}))
+
+
+def _describe(name, named):
+    group = dist.ProcessGroup.unbox(named["process_group"])
+    rank, size = group.rank(), group.size()
+    tensor = named["input"] if name == "alltoall_base" else named["tensors"][0]
+    payload = tensor.numel() * tensor.element_size()
+    sent = {
+        "allreduce": lambda: 2 * payload * (size - 1) // size,
+        "reduce": lambda: payload * (rank != named["root_rank"]),
+        "broadcast": lambda: payload * ((rank + 1) % size != named["root_rank"]),
+        "alltoall_base": lambda: payload - named["input_split_sizes"][rank] * tensor.element_size(),
+    }[name]()
+    return Collective(name, tuple(tensor.shape), sent)
