@@ -14,7 +14,7 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.10",
     packages=find_packages(include=["mindspeed_muon*"]),
-    package_data={"mindspeed_muon": ["py.typed"]},
+    package_data={"mindspeed_muon": ["py.typed", "plugin/seams.txt"]},
     install_requires=["torch>=2.7.1"],
     # megatron-core imports psutil without declaring it.
     extras_require={"megatron": ["megatron-core>=0.12.1,<0.13", "numpy", "psutil"]},

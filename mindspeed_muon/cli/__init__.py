@@ -11,6 +11,7 @@ from mindspeed_muon.cli.flag_files import FlagFileError, expand
 _COMMANDS = {
     "train": "train a small GPT with megatron.core, on whichever device is there",
     "plan": "show what each rank of a launch would hold, compute and send",
+    "check": "test the devices, the collectives and the host before a long run",
     "bench": "time optimizer steps",
 }
 _USAGE = "\n".join(

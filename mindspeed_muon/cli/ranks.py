@@ -15,8 +15,14 @@ import torch.multiprocessing
 
 from mindspeed_muon import cpu
 from mindspeed_muon.core.device import available_device_type, traits
+from mindspeed_muon.plugin import mindspeed
 
 Job = Callable[[Namespace, str], int]  # takes the arguments and the device type, returns an exit status
+
+
+def say(text: str) -> None:
+    if dist.get_rank() == 0:
+        print(text, flush=True)
 
 
 def choose_device() -> str:
@@ -26,6 +32,8 @@ def choose_device() -> str:
         if os.environ.get("RANK", "0") == "0":
             print(cpu.NOTICE, flush=True)
         cpu.enable()
+    if device_type == "npu" and not mindspeed.is_available():
+        sys.exit("mindspeed_muon: Megatron runs on an NPU only through MindSpeed; install it, or put it on PYTHONPATH")
     return device_type
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from mindspeed_muon.core.ownership import Share
 
-WEIGHT_ALIGNMENT = 64  # elements: the 128 bytes that matmul kernels want
+WEIGHT_ALIGNMENT = 256  # elements: in bf16, the 512 bytes that Ascend wants; CUDA wants 128
 
 
 def lay_out(plan: Sequence[tuple[Share, ...]], alignment: int = 1) -> tuple[list[int], list[Share]]:

@@ -1,6 +1,6 @@
 """The command-line flags. Defaults, choices and destinations come from MuonConfig."""
 
-from argparse import ArgumentParser
+from argparse import SUPPRESS, ArgumentParser, Namespace
 from typing import Any
 
 from mindspeed_muon.config import CHOICES, MuonConfig, destination, flag
@@ -46,6 +46,18 @@ def _kind(field: str) -> dict[str, Any]:
     # MindSpeed's flag for the coefficients lists no choices; MuonConfig checks the name.
     choices = list(CHOICES[field]) if field in CHOICES and field != "coefficient_type" else None
     return {"type": float if default is None else type(default), "default": default, "choices": choices}
+
+
+def read_command_line() -> Namespace:
+    """`--optimizer`, if it is there, and our flags, before the host has parsed anything."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--optimizer", default=SUPPRESS)
+    add_arguments(parser)
+    return parser.parse_known_args()[0]
+
+
+def is_selected(args: object) -> bool:
+    return getattr(args, "optimizer", None) in OPTIMIZER_NAMES
 
 
 def changed_fields(args: object) -> list[str]:

@@ -10,13 +10,13 @@ import megatron.core.optimizer
 
 from mindspeed_muon.config import config_from
 from mindspeed_muon.mcore import build_optimizer
-from mindspeed_muon.plugin.arguments import OPTIMIZER_NAMES
+from mindspeed_muon.plugin.arguments import is_selected
 
 
 def muon_factory(host_factory: Callable[..., Any], current_args: Callable[[], object]) -> Callable[..., Any]:
     @wraps(host_factory)
     def get_megatron_optimizer(config: Any, *args: Any, **kwargs: Any) -> Any:
-        if config.optimizer not in OPTIMIZER_NAMES:
+        if not is_selected(config):
             return host_factory(config, *args, **kwargs)
         return _build(current_args(), config, *args, **kwargs)
 
@@ -46,6 +46,6 @@ def get_megatron_muon_optimizer(
     config = copy.copy(config)
     if layer_wise_distributed_optimizer:
         config.optimizer = "dist_muon"
-    elif config.optimizer not in OPTIMIZER_NAMES:
+    elif not is_selected(config):
         config.optimizer = "muon"
     return megatron.core.optimizer.get_megatron_optimizer(config, *args, **kwargs)

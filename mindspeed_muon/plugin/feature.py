@@ -7,13 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from mindspeed_muon.config import config_from, flag
-from mindspeed_muon.host_options import refuse_unsupported
+from mindspeed_muon.host_options import refuse_mindspeed_llm, refuse_unsupported
 from mindspeed_muon.host_version import require_supported_megatron
-from mindspeed_muon.plugin.arguments import OPTIMIZER_NAMES, add_arguments, changed_fields
-
-
-def _selected(args: object) -> bool:
-    return getattr(args, "optimizer", None) in OPTIMIZER_NAMES
+from mindspeed_muon.plugin.arguments import add_arguments, changed_fields, is_selected
 
 
 def _is_layer_wise(args: Any) -> bool:
@@ -40,27 +36,28 @@ class MuonOptimizerFeature:
 
     def pre_validate_args(self, args: Any) -> None:
         """Megatron allows overlap only with its distributed optimizer, so that is what its checks must see."""
-        if _selected(args):
+        if is_selected(args):
             _rewrite(args)
             if getattr(args, "use_layer_wise_distributed_optimizer", False):
                 args.use_distributed_optimizer = True
 
     def post_validate_args(self, args: Any) -> None:
-        if _selected(args):
+        if is_selected(args):
             _rewrite(args)
             args.use_layer_wise_distributed_optimizer = _is_layer_wise(args)
             args.use_distributed_optimizer = False
 
     def validate_args(self, args: Any) -> None:
         self.check_flags(args)
-        if _selected(args):
+        if is_selected(args):
             require_supported_megatron()
+            refuse_mindspeed_llm()
             if not dataclasses.is_dataclass(args):
                 self._args = args
 
     def check_flags(self, args: Any) -> None:
         """The part of validation that needs no Megatron."""
-        if _selected(args):
+        if is_selected(args):
             refuse_unsupported(dataclasses.replace(config_from(args), layer_wise=_is_layer_wise(args)), args)
         elif not dataclasses.is_dataclass(args):
             for field in changed_fields(args):
@@ -71,7 +68,7 @@ class MuonOptimizerFeature:
         """Nothing has to change before Megatron is imported."""
 
     def register_patches(self, patch_manager: Any, args: Any) -> None:
-        if not _selected(args):
+        if not is_selected(args):
             return
         from mindspeed_muon.plugin.seams import register_seams  # imports Megatron
 

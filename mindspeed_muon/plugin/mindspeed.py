@@ -4,9 +4,9 @@ import importlib
 import importlib.util
 import os
 import sys
-from argparse import ArgumentParser
 from typing import Any
 
+from mindspeed_muon.plugin.arguments import is_selected, read_command_line
 from mindspeed_muon.plugin.feature import MuonOptimizerFeature
 
 _ADAPTOR = "mindspeed.megatron_adaptor"
@@ -24,19 +24,39 @@ def join() -> MuonOptimizerFeature:
     base = importlib.import_module("mindspeed.features_manager.feature").MindSpeedFeature
     manager = importlib.import_module("mindspeed.features_manager.features_manager").MindSpeedFeaturesManager
     feature: MuonOptimizerFeature = type("MuonOptimizerFeature", (MuonOptimizerFeature, base), {})()
-    features = manager.FEATURES_LIST
-    names = [other.feature_name for other in features]
-    if feature.feature_name in names:
-        features[names.index(feature.feature_name)] = feature
-        if os.environ.get("RANK", "0") == "0":
-            print("mindspeed_muon: taking the place of MindSpeed's built-in Muon", flush=True)
+    came_second = _ADAPTOR in sys.modules
+    replaced = _enlist(feature, manager.FEATURES_LIST)
+    _stay_enlisted(feature, manager)
+    if replaced and os.environ.get("RANK", "0") == "0":
+        print("mindspeed_muon: taking the place of MindSpeed's built-in Muon", flush=True)
+
+    adaptor: Any = importlib.import_module(_ADAPTOR)
+    # MindSpeed's early look at the command line may have missed our flags, or left them as strings.
+    early = adaptor.get_mindspeed_args()
+    vars(early).update(vars(read_command_line()))
+    if replaced and came_second and is_selected(early):
+        adaptor.repatch({})  # which takes the built-in Muon's patches off
     else:
-        features.insert(1, feature)
-    adaptor: Any = sys.modules.get(_ADAPTOR)
-    if adaptor is None:
-        importlib.import_module(_ADAPTOR)
-    else:
-        parser = ArgumentParser(add_help=False, allow_abbrev=False)
-        feature.register_args(parser)
-        adaptor.repatch(vars(parser.parse_known_args()[0]))
+        patches = importlib.import_module("mindspeed.patch_utils").MindSpeedPatchesManager
+        feature.register_patches(patches, early)
+        patches.apply_patches()
     return feature
+
+
+def _enlist(feature: MuonOptimizerFeature, features: list[Any]) -> bool:
+    """Returns whether another Muon had to leave. We come second, so that our refusals are the first to be heard."""
+    others = [other for other in features if other.feature_name != feature.feature_name]
+    replaced = len(others) < len(features) and feature not in features
+    features[:] = [*others[:1], feature, *others[1:]]
+    return replaced
+
+
+def _stay_enlisted(feature: MuonOptimizerFeature, manager: Any) -> None:
+    """Projects built on MindSpeed set a list of their own, which would bring the other Muon back unannounced."""
+    set_features_list = manager.set_features_list
+
+    def set_and_enlist(features_list: list[Any]) -> None:
+        set_features_list(features_list)
+        _enlist(feature, manager.FEATURES_LIST)
+
+    manager.set_features_list = staticmethod(set_and_enlist)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from mindspeed_muon.plugin.arguments import is_selected, read_command_line
 from mindspeed_muon.plugin.feature import MuonOptimizerFeature
 from mindspeed_muon.plugin.patch_manager import PatchManager
 
@@ -21,7 +22,7 @@ class PlainHost:
             self._patches.register_patch("megatron.training.arguments.validate_args", self.validate_args_wrapper)
         # Patch now, so that the script can import get_megatron_muon_optimizer. With megatron.core alone no
         # arguments will ever come, and OptimizerConfig.optimizer decides.
-        self.patch(Namespace(optimizer=_optimizer_on_command_line() if has_training else "muon"))
+        self.patch(read_command_line() if has_training else Namespace(optimizer="muon"))
         return self.feature
 
     def patch(self, args: Any) -> None:
@@ -37,8 +38,9 @@ class PlainHost:
                 return parser
 
             parsed = host_parse(provider, *args, **kwargs)
-            if parsed.yaml_cfg is not None:  # that route skips validate_args
-                self.feature.validate_args(Namespace(optimizer=_optimizer_of_yaml(parsed), yaml_cfg=parsed.yaml_cfg))
+            # That route skips validate_args.
+            if parsed.yaml_cfg is not None and (is_selected(parsed) or is_selected(read_command_line())):
+                self.feature.check_flags(Namespace(optimizer="muon", yaml_cfg=parsed.yaml_cfg))
             return parsed
 
         return parse_args
@@ -54,14 +56,3 @@ class PlainHost:
             return result
 
         return validate_args
-
-
-def _optimizer_on_command_line() -> str | None:
-    parser = ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--optimizer", nargs="?")
-    optimizer: str | None = parser.parse_known_args()[0].optimizer
-    return optimizer
-
-
-def _optimizer_of_yaml(parsed: Any) -> str | None:
-    return _optimizer_on_command_line() or getattr(parsed, "optimizer", None)

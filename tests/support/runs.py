@@ -1,7 +1,5 @@
 """A small GPT on real ranks, with weights and gradients that do not depend on the layout."""
 
-import sys
-from argparse import ArgumentParser
 from types import SimpleNamespace
 
 import torch
@@ -70,13 +68,8 @@ def initial_weight(key, shape):
 
 
 def make_models(flags="", cp=1, config=None, prepare=None):
-    parser = ArgumentParser(allow_abbrev=False)
-    arguments.add_arguments(parser)
-    args = parser.parse_args(f"{BASE} {flags}".split())
-    arguments.complete(args, dist.get_world_size())
-    argv = list(sys.argv)
+    args = arguments.parse(f"{BASE} {flags}", dist.get_world_size())
     switch_on(args)
-    sys.argv[:] = argv
     # Attention across CP ranks needs Transformer Engine. Here they take separate samples, over the real CP groups.
     use_layout(**{name: getattr(args, name) for name in LAYOUT}, context_parallel_size=cp)
     _use_plain_grouped_gemm()

@@ -60,6 +60,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     MuonOptimizerFeature().register_args(parser)
 
 
+def parse(flags: str, world_size: int) -> Namespace:
+    """For callers that make up the flags themselves."""
+    parser = ArgumentParser(allow_abbrev=False)
+    add_arguments(parser)
+    args = parser.parse_args(flags.split())
+    complete(args, world_size)
+    return args
+
+
 def complete(args: Namespace, world_size: int) -> None:
     """Derive what Megatron would, and refuse what cannot run before any rank is started."""
     for name, needed in _NEEDS.items():

@@ -1,0 +1,67 @@
+"""Check this cluster's devices, collectives and host before a long run, and print the flags that suit it."""
+
+import importlib
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+import torch.distributed as dist
+
+from mindspeed_muon.cli import ranks
+from mindspeed_muon.cli.check import host, numerics
+from mindspeed_muon.cli.flag_files import Parser
+from mindspeed_muon.cli.model_flags import positive_int
+from mindspeed_muon.cli.train import arguments, switch_on
+from mindspeed_muon.core.agreement import gather
+
+
+def main(flags: list[str]) -> int:
+    parser = Parser("check", __doc__, flags)
+    parser.add_argument("--nproc-per-node", type=positive_int, metavar="N", help="Ranks to start, without torchrun.")
+    parser.add_argument("--save", type=Path, default=Path(), help="A directory that all ranks share (default: here).")
+    parser.add_argument("--hidden-size", type=positive_int, metavar="N", help="For the timings (4096; 256 on a CPU).")
+    args = parser.parse_args(list(map(str, flags)))
+    try:
+        world_size = ranks.world_size(args.nproc_per_node)
+        if not args.save.is_dir():
+            raise ValueError(f"--save: {args.save} is not a directory")
+        if (args.hidden_size or 0) % 8:
+            raise ValueError(f"--hidden-size ({args.hidden_size}) must be a multiple of 8")
+    except ValueError as error:
+        parser.error(str(error))
+    return ranks.run(check, args, world_size)
+
+
+def check(args: Namespace, device_type: str) -> int:
+    """Each check returns what it found or raises. All of them run, so that one report shows every fault."""
+    has_megatron = _passes("Megatron", lambda: switch_on(arguments.parse("", world_size=1)))
+    ranks.say(host.versions(device_type))
+    checks: dict[str, Callable[[], str | None]] = {
+        "collectives": lambda: numerics.collectives(device_type),
+        "16-bit Newton-Schulz against fp64": lambda: numerics.low_precision(device_type),
+        "sharded against whole": lambda: numerics.sharded(device_type),
+    }
+    if has_megatron:
+        training = importlib.import_module("mindspeed_muon.cli.check.training")  # Megatron may be imported only now
+        checks["the host's seams"] = host.seams
+        checks["overlap against none"] = training.overlap
+        checks["save and load"] = lambda: training.save_and_load(args.save)
+    if not all([has_megatron, *(_passes(name, run) for name, run in checks.items())]):
+        ranks.say("FAILED: do not start a run on this set-up")
+        return 1
+    timings = importlib.import_module("mindspeed_muon.cli.check.timings")
+    timings.recommend(args.hidden_size or (256 if device_type == "cpu" else 4096), device_type)
+    return 0
+
+
+def _passes(name: str, run: Callable[[], str | None]) -> bool:
+    found, failure = None, None
+    try:
+        found = run()
+    except Exception as error:
+        failure = f"rank {dist.get_rank()}: {type(error).__name__}: {error}"
+        print(f"{name}, {failure}", file=sys.stderr, flush=True)  # now, in case the others wait in a collective
+    failure = next(filter(None, gather(failure)), None)
+    ranks.say(f"FAIL  {name}: {failure}" if failure else f"ok    {name}" + (f": {found}" if found else ""))
+    return failure is None

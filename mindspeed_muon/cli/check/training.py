@@ -1,0 +1,77 @@
+"""A small real model, trained data-parallel over all ranks."""
+
+import contextlib
+import shutil
+import uuid
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from mindspeed_muon.cli.check.numerics import require
+from mindspeed_muon.cli.train import arguments, checkpoints, switch_on
+from mindspeed_muon.cli.train.model import build_models, model_config
+from mindspeed_muon.cli.train.trainer import Trainer
+from mindspeed_muon.core.agreement import gather
+from mindspeed_muon.mcore.checkpoint.local import checksum
+
+_LAYER_WISE = "--use-distributed-optimizer"
+_OVERLAP = f"{_LAYER_WISE} --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 10000"
+
+
+def make_trainer(flags: str) -> Trainer:
+    size = dist.get_world_size()
+    small = "--hidden-size 64 --seq-length 16 --micro-batch-size 1 --disable-bias-linear --adam-eps 1e-4"
+    args = arguments.parse(f"{small} --global-batch-size {2 * size} {flags}", size)
+    switch_on(args)
+    if not parallel_state.model_parallel_is_initialized():
+        parallel_state.initialize_model_parallel()
+    config = model_config(args)
+    with contextlib.redirect_stdout(None):  # the start-up table
+        return Trainer(args, config, build_models(args, config))
+
+
+def _weights(trainer: Trainer) -> Tensor:
+    trainer.finish_weight_sync()
+    return torch.cat([parameter.detach().float().flatten() for parameter in trainer.models[0].parameters()])
+
+
+def overlap() -> str:
+    """The yardstick is replicated training, which communicates through Megatron's code alone."""
+    moves, faults = {}, []
+    for name, flags in {"replicated": "", "layer-wise": _LAYER_WISE, "overlapped": _OVERLAP}.items():
+        trainer = make_trainer(f"{flags} --muon-fp32-matmul-prec highest")
+        start = _weights(trainer)
+        for _ in range(3):
+            trainer.step()
+        moves[name] = _weights(trainer) - start
+        if len(set(gather(checksum(moves[name])))) > 1:
+            faults.append(f"the ranks' weights differ after {name} training")
+    errors = {name: float((move - moves["replicated"]).norm() / move.norm()) for name, move in moves.items()}
+    require(faults + [f"{name} training is off by {error:.2g}" for name, error in errors.items() if not error < 0.02])
+    return f"layer-wise and overlapped steps are within {max(errors.values()):.1g} of replicated ones"
+
+
+def save_and_load(parent: Path) -> str:
+    directory, faults = parent / f"muon-check-{gather(uuid.uuid4().hex[:8])[0]}", []
+    try:
+        for form in ("torch", "torch_dist"):
+            saved, loaded = (make_trainer(f"--bf16 {_OVERLAP} --ckpt-format {form}") for _ in range(2))
+            saved.args.save = loaded.args.load = directory / form
+            saved.step()
+            checkpoints.save(saved)
+            checkpoints.load(loaded)
+            if not all(map(torch.equal, _everything(saved), _everything(loaded))):
+                faults.append(f"{form} did not load what was saved")
+        dist.barrier()
+    finally:
+        if dist.get_rank() == 0:
+            shutil.rmtree(directory, ignore_errors=True)
+    require(faults)
+    return "torch and torch_dist"
+
+
+def _everything(trainer: Trainer) -> list[Tensor]:
+    return [_weights(trainer), *(t for holding in trainer.optimizer.owned.holdings for t in holding.tensors().values())]

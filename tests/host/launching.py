@@ -1,0 +1,78 @@
+"""The unmodified pretrain_gpt.py of the checkout that MEGATRON_LM names, with or without MindSpeed."""
+
+import functools
+import os
+import re
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from tests.support.processes import execute
+
+MEGATRON_LM = os.environ.get("MEGATRON_LM")
+MINDSPEED = os.environ.get("MINDSPEED")
+HAS_BUILT_IN_MUON = bool(MINDSPEED) and Path(MINDSPEED, "mindspeed/core/optimizer/muon").is_dir()
+
+needs_megatron = pytest.mark.skipif(not MEGATRON_LM, reason="MEGATRON_LM does not name a Megatron-LM 0.12 checkout")
+needs_mindspeed = pytest.mark.skipif(not (MEGATRON_LM and MINDSPEED), reason="needs both MEGATRON_LM and MINDSPEED")
+needs_built_in_muon = pytest.mark.skipif(
+    not (MEGATRON_LM and HAS_BUILT_IN_MUON), reason="MINDSPEED does not name a MindSpeed that has a Muon of its own"
+)
+
+OURS = "import mindspeed_muon.megatron_adaptor\n"
+FAKE_NPU = "import tests.host.fake_npu; tests.host.fake_npu.install()\n"
+THEIRS = FAKE_NPU + "import mindspeed.megatron_adaptor\n"
+
+ON_CPU = """--distributed-backend gloo --transformer-impl local --use-cpu-initialization --no-masked-softmax-fusion
+    --no-gradient-accumulation-fusion --no-persist-layer-norm --no-rope-fusion --no-bias-swiglu-fusion --no-one-logger
+    --num-workers 0 --tokenizer-type NullTokenizer --mock-data --vocab-size 4095"""
+TINY = f"""{ON_CPU} --split 90,10,0 --num-layers 2 --hidden-size 64 --num-attention-heads 8 --group-query-attention
+    --num-query-groups 4 --seq-length 32 --max-position-embeddings 32 --hidden-dropout 0 --attention-dropout 0
+    --micro-batch-size 2 --global-batch-size 8 --train-iters 6 --lr 3e-3 --lr-decay-style cosine --weight-decay 0.1
+    --log-interval 1 --eval-iters 1 --eval-interval 2 --log-params-norm --log-num-zeros-in-grad --save-interval 3"""
+MUON = "--optimizer muon --muon-fp32-matmul-prec high"
+ROPE = "--position-embedding-type rope"
+LAYER_WISE = "--use-distributed-optimizer"
+OVERLAP = f"{LAYER_WISE} --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 20000"
+MOE = f"""{ROPE} --swiglu --disable-bias-linear --num-experts 4 --moe-ffn-hidden-size 32
+    --moe-token-dispatcher-type alltoall --moe-router-load-balancing-type none"""
+
+
+class Log(NamedTuple):
+    status: int
+    text: str
+
+    def values(self, label):
+        return [float(value) for value in re.findall(rf"{label}: +(\S+) ", self.text)]
+
+    @property
+    def losses(self):
+        return self.values("lm loss")
+
+
+def launch(ranks, flags, set_up=OURS):
+    paths = [MINDSPEED] if FAKE_NPU in set_up else []
+    start, script = Path(__file__).with_name("start.py"), Path(MEGATRON_LM, "pretrain_gpt.py")
+    return Log(*execute([sys.executable, start, ranks, set_up, script, *f"{TINY} {flags}".split()], paths))
+
+
+@functools.cache
+def pretrain(ranks, flags, set_up=OURS):
+    log = launch(ranks, flags, set_up)
+    assert log.status == 0 and log.losses, log.text[-4000:]
+    return log
+
+
+def resuming(directory, iteration=3):
+    return f"--load {directory} --ckpt-step {iteration}"
+
+
+def assert_same_run(actual, expected, skipped=0, exact=False):
+    """`actual` began after `skipped` of the steps of `expected`."""
+    tolerances = {"lm loss": 2e-4, "grad norm": 2e-3, "params norm": 2e-3}
+    for label, tolerance in tolerances.items():
+        assert actual.values(label) == pytest.approx(expected.values(label)[skipped:], abs=tolerance * (not exact), rel=0)
+    validation = actual.values("lm loss value")
+    assert validation == pytest.approx(expected.values("lm loss value")[-len(validation) :], abs=2e-4 * (not exact), rel=0)

@@ -1,0 +1,48 @@
+"""usage: start.py RANKS SET_UP SCRIPT [FLAG]...
+
+Forks the ranks after importing torch, which is far quicker than torchrun. Each runs the Python statements in
+SET_UP, in CPU mode, and then the script. Like torchrun, it ends all ranks when one fails.
+"""
+
+import os
+import runpy
+import signal
+import socket
+import sys
+
+import torch
+import torch._dynamo  # noqa: F401
+
+from mindspeed_muon import cpu
+
+
+def run_rank(set_up, script, flags):
+    sys.argv = [script, *flags]
+    sys.path.insert(0, os.path.dirname(script))
+    cpu.enable()
+    exec(set_up, {})
+    runpy.run_path(script, run_name="__main__")
+
+
+def main():
+    ranks, set_up, script, *flags = sys.argv[1:]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]), WORLD_SIZE=ranks)
+    running = set()
+    for rank in range(int(ranks)):
+        if not (child := os.fork()):
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+            return run_rank(set_up, script, flags)
+        running.add(child)
+    while running:
+        child, status = os.wait()
+        running.remove(child)
+        if status:
+            for other in running:
+                os.kill(other, signal.SIGKILL)
+            sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

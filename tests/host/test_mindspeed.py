@@ -1,0 +1,97 @@
+"""Under the real MindSpeed that MINDSPEED names, with a stand-in for torch_npu."""
+
+import sys
+
+import pytest
+
+from tests.host.launching import (
+    FAKE_NPU,
+    HAS_BUILT_IN_MUON,
+    LAYER_WISE,
+    MEGATRON_LM,
+    MINDSPEED,
+    MOE,
+    MUON,
+    OURS,
+    OVERLAP,
+    ROPE,
+    THEIRS,
+    assert_same_run,
+    launch,
+    needs_mindspeed,
+    pretrain,
+    resuming,
+)
+from tests.support.processes import execute
+
+pytestmark = needs_mindspeed
+FLAGS = f"{MUON} {ROPE} {OVERLAP} --muon-momentum 0.9 --muon-ns-algorithm gram"
+ENLISTED = """
+import importlib, sys
+importlib.reload(sys.modules["mindspeed_muon.megatron_adaptor"])
+from mindspeed.features_manager.feature import MindSpeedFeature
+from mindspeed.features_manager.features_manager import MindSpeedFeaturesManager
+from mindspeed_muon.plugin import MuonOptimizerFeature
+(feature,) = [f for f in MindSpeedFeaturesManager.FEATURES_LIST if f.feature_name == "muon_optimizer"]
+assert isinstance(feature, MindSpeedFeature) and isinstance(feature, MuonOptimizerFeature)
+"""
+REPATCH = "import mindspeed.megatron_adaptor as adaptor\nhasattr(adaptor, 'repatch') and adaptor.repatch({})\n"
+
+
+@pytest.mark.parametrize(
+    "set_up", [FAKE_NPU + OURS + THEIRS, THEIRS + OURS, FAKE_NPU + OURS + REPATCH], ids=["first", "second", "repatched"]
+)
+def test_losses_equal_plain_megatrons_in_either_import_order(set_up):
+    log = pretrain(2, FLAGS, set_up + ENLISTED)
+    assert_same_run(log, pretrain(2, FLAGS))
+    assert "AdamW (mindspeed)" in log.text
+    assert log.text.count("taking the place of MindSpeed's built-in Muon") == HAS_BUILT_IN_MUON
+
+
+def test_tensor_and_expert_parallel_losses_equal_plain_megatrons():
+    layout = "--tensor-model-parallel-size 2 --sequence-parallel --expert-model-parallel-size 2"
+    flags = f"{MUON} {MOE} {OVERLAP} {layout} --expert-tensor-parallel-size 1 --muon-tp-mode distributed"
+    assert_same_run(pretrain(2, flags, FAKE_NPU + OURS), pretrain(2, flags))
+
+
+@pytest.mark.parametrize(
+    ("features", "form"),
+    [
+        ("--disable-gloo-group --async-log-allreduce", "torch"),
+        ("--optimizer-selection fused_torch_adamw", "torch_dist"),
+    ],
+)
+def test_features_that_touch_the_step_or_checkpoints_train_and_resume(tmp_path, features, form):
+    flags = f"{FLAGS} {features} --ckpt-format {form}"
+    log = pretrain(2, f"{flags} --save {tmp_path}", FAKE_NPU + OURS)
+    assert_same_run(log, pretrain(2, FLAGS))
+    assert_same_run(pretrain(2, f"{flags} {resuming(tmp_path)}", FAKE_NPU + OURS), log, skipped=3, exact=True)
+
+
+def test_a_feature_that_cannot_work_is_refused_by_name():
+    log = launch(1, f"{MUON} --bf16 {LAYER_WISE} --reuse-fp32-param", FAKE_NPU + OURS)
+    assert log.status != 0 and "--reuse-fp32-param works on the inside" in log.text
+
+
+def test_a_project_that_sets_its_own_feature_list_keeps_ours():
+    own_list = """
+import mindspeed.features_manager as features
+from mindspeed.features_manager.features_manager import MindSpeedFeaturesManager
+MindSpeedFeaturesManager.set_features_list(features.create_features_list())
+"""
+    code = f"from mindspeed_muon import cpu; cpu.enable()\n{FAKE_NPU}{OURS}{own_list}{ENLISTED}"
+    status, output = execute([sys.executable, "-c", code], [MINDSPEED, MEGATRON_LM])
+    assert status == 0, output
+
+
+def test_the_check_command_passes_under_mindspeed(tmp_path):
+    code = f"""
+import os, sys
+os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+from mindspeed_muon import cli, cpu
+cpu.enable()
+{FAKE_NPU}
+sys.exit(cli.main(["check", "--hidden-size", "64"]))
+"""
+    status, output = execute([sys.executable, "-c", code], [MINDSPEED, MEGATRON_LM], cwd=tmp_path)
+    assert status == 0 and "Flags for this cluster" in output and f"mindspeed {MINDSPEED}" in output, output
