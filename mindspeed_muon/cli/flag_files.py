@@ -62,7 +62,7 @@ def _split(code: str) -> list[str]:
     if "\ufffd" in code or "\0" in code:
         raise ValueError("this is not UTF-8 text; save the file as UTF-8")
     if _TYPOGRAPHIC.search(code):
-        raise ValueError("a typographic dash or quote; type - or \" instead")
+        raise ValueError('a typographic dash or quote; type - or " instead')
     if variable := re.search(r"\$[\w{(]\S*", _SINGLE_QUOTED.sub("", code)):
         raise ValueError(f"{variable[0]} is not expanded in a flag file; give that flag on the command line")
     return shlex.split(code)

@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 import tempfile
+import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from datetime import timedelta
@@ -74,6 +75,8 @@ def _start(rank: int, job: Job, args: Namespace, ranks: int, rendezvous: str) ->
 
 
 def _run_rank(job: Job, args: Namespace, rendezvous: str) -> int:
+    # Megatron 0.12 uses parts of torch that have since been deprecated, which no user can help.
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"(megatron|torch)\.")
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's tensor parallelism relies on it
     device_type = choose_device()
     if device_type != "cpu":

@@ -1,7 +1,7 @@
 """The Lion update (Chen et al., 2023), in place.
 
-    W = (1 - lr·wd) W - lr · sign(β₁ M + (1 - β₁) G)
-    M = β₂ M + (1 - β₂) G
+W = (1 - lr·wd) W - lr · sign(β₁ M + (1 - β₁) G)
+M = β₂ M + (1 - β₂) G
 """
 
 from collections.abc import Iterator, Sequence

@@ -1,8 +1,8 @@
 """The Muon update (Jordan et al., 2024), batched and in place.
 
-    M = μ M + (1 - μ) G
-    U = M, or (1 - μ) G + μ M with Nesterov
-    W = (1 - lr·wd) W - lr · extra · scale · NewtonSchulz(U)
+M = μ M + (1 - μ) G
+U = M, or (1 - μ) G + μ M with Nesterov
+W = (1 - lr·wd) W - lr · extra · scale · NewtonSchulz(U)
 """
 
 import math

@@ -12,11 +12,11 @@ from torch.distributed.checkpoint import CheckpointException
 
 from mindspeed_muon.core.agreement import failing_together
 from mindspeed_muon.mcore.checkpoint import directory
-from mindspeed_muon.torch_compatibility import mend_distributed_save
 from mindspeed_muon.mcore.checkpoint.data_files import find_unreadable
 from mindspeed_muon.mcore.checkpoint.header import CheckpointError
 from mindspeed_muon.mcore.checkpoint.stand_ins import Loading, Saving
 from mindspeed_muon.mcore.optimizer import MuonOptimizer
+from mindspeed_muon.torch_compatibility import mend_distributed_save
 
 _LOADING = "mindspeed_muon"  # our entry in the `checkpointing_context` that Megatron passes down
 

@@ -40,7 +40,9 @@ def joined(results, matrices):
 @pytest.mark.parametrize(("scale", "scratch_mb"), [(1, 16), (1e-18, 1e-3), (1e6, 16)])
 def test_sharded_on_either_axis_tall_or_wide_equals_whole(ranks, size, mode, scale, scratch_mb):
     matrices = MATRICES * 2 + MATRICES[:1]
-    results = ranks(size, _step, matrices, {"tp_mode": mode, "scale_mode": "unit_rms_norm", "scratch_mb": scratch_mb}, scale)
+    results = ranks(
+        size, _step, matrices, {"tp_mode": mode, "scale_mode": "unit_rms_norm", "scratch_mb": scratch_mb}, scale
+    )
     for actual, gradient in zip(joined(results, matrices), whole_gradients(matrices), strict=True):
         assert formulas.error(actual, formulas.muon(0 * gradient, [gradient], 1, mode="unit_rms_norm")) < 3e-4
 

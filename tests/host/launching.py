@@ -73,6 +73,10 @@ def assert_same_run(actual, expected, skipped=0, exact=False):
     """`actual` began after `skipped` of the steps of `expected`."""
     tolerances = {"lm loss": 2e-4, "grad norm": 2e-3, "params norm": 2e-3}
     for label, tolerance in tolerances.items():
-        assert actual.values(label) == pytest.approx(expected.values(label)[skipped:], abs=tolerance * (not exact), rel=0)
+        assert actual.values(label) == pytest.approx(
+            expected.values(label)[skipped:], abs=tolerance * (not exact), rel=0
+        )
     validation = actual.values("lm loss value")
-    assert validation == pytest.approx(expected.values("lm loss value")[-len(validation) :], abs=2e-4 * (not exact), rel=0)
+    assert validation == pytest.approx(
+        expected.values("lm loss value")[-len(validation) :], abs=2e-4 * (not exact), rel=0
+    )

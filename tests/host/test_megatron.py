@@ -42,7 +42,9 @@ def test_torchrun_and_the_launcher_train_from_a_flag_file():
 
 
 def test_another_optimizer_runs_bit_for_bit_as_without_the_plugin():
-    unpatched = OURS + "import sys, atexit; atexit.register(lambda: print('mcore', 'mindspeed_muon.mcore' in sys.modules))"
+    unpatched = (
+        OURS + "import sys, atexit; atexit.register(lambda: print('mcore', 'mindspeed_muon.mcore' in sys.modules))"
+    )
     log = pretrain(2, OVERLAP, unpatched)
     assert_same_run(log, pretrain(2, OVERLAP, set_up=""), exact=True)
     assert "mcore False" in log.text

@@ -93,7 +93,9 @@ def _with_aligned_dispatch(flags):
 
 
 def test_the_schedule_may_start_each_chunks_collectives_itself(ranks):
-    assert ranks(4, _with_aligned_dispatch, f"{VIRTUAL} {OVERLAP}")[0] == run(ranks, 4, f"{VIRTUAL} {LAYER_WISE}").losses
+    assert (
+        ranks(4, _with_aligned_dispatch, f"{VIRTUAL} {OVERLAP}")[0] == run(ranks, 4, f"{VIRTUAL} {LAYER_WISE}").losses
+    )
 
 
 def _bytes_written():
@@ -115,7 +117,9 @@ def _bytes_of_a_step_and_of_an_all_reduce(flags):
     return sent
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux's count of the bytes that a process writes")
+@pytest.mark.skipif(
+    not os.path.exists("/proc/self/io"), reason="needs Linux's count of the bytes that a process writes"
+)
 @pytest.mark.parametrize(("sync", "least", "most"), [("reduce", 0.7, 0.92), ("all-reduce", 1.24, 1.27)])
 def test_bytes_on_loopback_beside_a_plain_all_reduce(ranks, sync, least, most):
     model = f"--bf16 {LLAMA} --num-layers 4 --hidden-size 256 --ffn-hidden-size 704 --seq-length 4"

@@ -37,7 +37,11 @@ def _with_conditions():
     start = {name: parameter.detach().clone() for name, parameter in chunk.named_parameters()}
     config = OptimizerConfig(optimizer="muon", lr=1.0, min_lr=0, clip_grad=0, use_distributed_optimizer=True)
     optimizer = megatron.core.optimizer.get_megatron_optimizer(
-        config, [chunk], lambda name, _: "fc1" in name, lambda name, _: name.startswith("module.decoder.layers.1."), 0.25
+        config,
+        [chunk],
+        lambda name, _: "fc1" in name,
+        lambda name, _: name.startswith("module.decoder.layers.1."),
+        0.25,
     )
     OptimizerParamScheduler(optimizer, 0, 0.1, 0, 0, 10, "constant", 0.5, 0.5, 10, "constant")
     step(chunk, optimizer)
@@ -69,7 +73,12 @@ def _one_step(ddp, host, scale=1):
     [
         {},
         {"use_distributed_optimizer": True},
-        {"use_distributed_optimizer": True, "overlap_grad_reduce": True, "overlap_param_gather": True, "bucket_size": 999},
+        {
+            "use_distributed_optimizer": True,
+            "overlap_grad_reduce": True,
+            "overlap_param_gather": True,
+            "bucket_size": 999,
+        },
         {"check_for_nan_in_grad": True, "check_for_large_grads": True},
     ],
 )

@@ -98,7 +98,9 @@ def test_the_torch_format_loads_experts_at_another_dp_size(ranks, saved, size):
     ],
 )
 def test_torch_dist_loads_at_any_layout_and_trains_on_the_same(ranks, saved, size, layout, options):
-    flags = f"{SHARED} --add-qkv-bias --position-embedding-type learned_absolute --adam-eps 1e-4 --muon-tp-mode duplicated"
+    flags = (
+        f"{SHARED} --add-qkv-bias --position-embedding-type learned_absolute --adam-eps 1e-4 --muon-tp-mode duplicated"
+    )
     written = f"{flags} {tp(2)} {SP} {ep(2)} {LAYER_WISE}"
     directory, expected = saved(4, written, "torch_dist")
     runs.assert_identical(run(ranks, size, f"{flags} {layout} --load {directory}", 0, **options), expected)

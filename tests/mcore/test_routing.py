@@ -105,7 +105,9 @@ def _routes(flags, config=None):
 
 @pytest.mark.parametrize("initialize", [True, False], ids=["attributes set", "--no-initialization"])
 def test_the_tp_axis_is_the_one_that_megatron_checkpoints_by(ranks, initialize):
-    flags = f"--num-experts 2 --moe-shared-expert-intermediate-size 16 --add-qkv-bias {LLAMA} {tp(2)} --sequence-parallel"
+    flags = (
+        f"--num-experts 2 --moe-shared-expert-intermediate-size 16 --add-qkv-bias {LLAMA} {tp(2)} --sequence-parallel"
+    )
     routes = ranks(2, _routes, flags, {"perform_initialization": initialize})[0]
     assert {name: ours for name, (_, ours, _) in routes.items()} == {name: cut for name, (*_, cut) in routes.items()}
     assert {ours for _, ours, _ in routes.values()} == {0, 1, None}

@@ -47,7 +47,10 @@ def assert_follows_formulas(result, factors=(1, 1, 1), gradient=runs.gradient, *
         ("--muon-extra-scale-factor 0.2", {"extra": 0.2}),
         ("--muon-coefficient-type aol --muon-num-ns-steps 3", {"table": "aol", "steps": 3}),
         ("--muon-ns-algorithm gram --muon-scratch-mb 0.01 --muon-fp32-matmul-prec highest", {}),
-        ("--adam-beta1 0.5 --adam-beta2 0.6 --adam-eps 0.1", {"scalar": partial(formulas.adamw, betas=(0.5, 0.6), eps=0.1)}),
+        (
+            "--adam-beta1 0.5 --adam-beta2 0.6 --adam-eps 0.1",
+            {"scalar": partial(formulas.adamw, betas=(0.5, 0.6), eps=0.1)},
+        ),
         ("--muon-scalar-optimizer lion", {"scalar": formulas.lion}),
         (
             "--muon-scalar-optimizer lion --lion-beta1 0.3 --lion-beta2 0.6",
@@ -123,7 +126,9 @@ def growing(key, shape, step):
 
 def test_clipping_acts_on_and_reports_the_raw_gradient(ranks):
     result = run(ranks, 2, f"--clip-grad 2 {LAYER_WISE}", gradients=growing)
-    whole = [torch.cat([growing(key, w.shape, step).flatten() for key, w in result.weights.items()]) for step in range(3)]
+    whole = [
+        torch.cat([growing(key, w.shape, step).flatten() for key, w in result.weights.items()]) for step in range(3)
+    ]
     norms = [gradient.double().norm().item() for gradient in whole]
     assert norms[0] < 2 < norms[1]
     assert result.norms == pytest.approx(norms, rel=1e-5)

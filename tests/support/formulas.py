@@ -52,7 +52,9 @@ def scale(mode, outputs, inputs):
     }[mode]
 
 
-def muon(weight, gradients, lr, wd=0, momentum=0.95, nesterov=False, mode="spectral", extra=1, table="quintic", steps=5):
+def muon(
+    weight, gradients, lr, wd=0, momentum=0.95, nesterov=False, mode="spectral", extra=1, table="quintic", steps=5
+):
     """The last two axes are [outputs, inputs]."""
     weight, average = weight.double(), 0
     for gradient in gradients:
@@ -88,4 +90,7 @@ def error(actual, expected):
 def assert_moved_to(actual, expected, start, tolerance=1e-3, name=""):
     """The error is measured against the distance moved, which a weight's own size would hide."""
     moved = (expected.double() - start.double()).norm()
-    assert (actual.double() - expected.double()).norm() <= tolerance * moved, (name, error(actual - start, expected - start))
+    assert (actual.double() - expected.double()).norm() <= tolerance * moved, (
+        name,
+        error(actual - start, expected - start),
+    )

@@ -20,7 +20,9 @@ class Collectives(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.namespace == "c10d":
             named = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False))
-            self.seen.append(_describe(operator.__name__.partition(".")[0].rstrip("_"), named))
+            self.seen.append(
+                _describe(operator.__name__.partition(".")[0].rstrip("_").removesuffix("_coalesced"), named)
+            )
         return operator(*args, **(kwargs or {}))
 
 

@@ -35,7 +35,9 @@ def collectives(device_type: str) -> str:
         for name, (call, root, expected) in calls.items():
             buffer = (own + (rank if name == "broadcast" else 0)).to(device_type, dtype)
             call(buffer[3:], *root, async_op=True).wait()
-            wrong[f"{name} of {dtype}"] = expected is not None and not torch.equal(buffer[3:].cpu().long(), expected[3:])
+            wrong[f"{name} of {dtype}"] = expected is not None and not torch.equal(
+                buffer[3:].cpu().long(), expected[3:]
+            )
     # Uneven, and with nothing for some ranks.
     sizes = [target % 3 for target in range(size)]
     outgoing, incoming = torch.full((sum(sizes),), float(rank)), torch.empty(size * sizes[rank], device=device_type)

@@ -25,7 +25,9 @@ def recommend(hidden_size: int, device_type: str) -> None:
     records = [routed.record for routed in trainers["reduce"].optimizer.owned.trainable if routed.record.blocks]
     weights, momenta, gradients = ([torch.randn(r.shape, device=device_type) for r in records] for _ in range(3))
     updates: dict[str, Callable[[], object]] = {
-        algorithm: partial(MuonUpdate(MuonConfig(ns_algorithm=algorithm), records, weights, momenta).step, gradients, 0, 0)
+        algorithm: partial(
+            MuonUpdate(MuonConfig(ns_algorithm=algorithm), records, weights, momenta).step, gradients, 0, 0
+        )
         for algorithm in CHOICES["ns_algorithm"]
     }
     chosen = [_fastest("grad_sync", syncs, device_type), _fastest("ns_algorithm", updates, device_type)]

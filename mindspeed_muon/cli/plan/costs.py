@@ -59,7 +59,9 @@ def rank_costs(args: Namespace, config: MuonConfig) -> list[RankCosts]:
             for side in (DENSE, EXPERT)
         ]
         for rank in range(per_stage):
-            dense, expert = (sides[side].costs(rank // strides[side], rank % tp_sizes[side]) for side in (DENSE, EXPERT))
+            dense, expert = (
+                sides[side].costs(rank // strides[side], rank % tp_sizes[side]) for side in (DENSE, EXPERT)
+            )
             totals = [one + other + statistics for one, other in zip(dense, expert, strict=True)]
             ranks.append(RankCosts(stage * per_stage + rank, *totals))
     return ranks
@@ -73,7 +75,9 @@ def _bucket_size(args: Namespace, records: Sequence[Record]) -> int | None:
         return None
     if args.ddp_num_buckets:
         return int(sum(record.numel for record in records) // args.ddp_num_buckets)
-    return int(args.ddp_bucket_size or max(40_000_000, 1_000_000 * args.data_parallel_size * args.context_parallel_size))
+    return int(
+        args.ddp_bucket_size or max(40_000_000, 1_000_000 * args.data_parallel_size * args.context_parallel_size)
+    )
 
 
 def _buckets(

@@ -98,7 +98,9 @@ def _complete_layout(args: Namespace) -> None:
     args.micro_batches = args.global_batch_size // per_pass
     args.virtual_pipeline_model_parallel_size = None
     if per_chunk := args.num_layers_per_virtual_pipeline_stage:
-        require_multiple("a stage's layers", args.num_layers // pp, "--num-layers-per-virtual-pipeline-stage", per_chunk)
+        require_multiple(
+            "a stage's layers", args.num_layers // pp, "--num-layers-per-virtual-pipeline-stage", per_chunk
+        )
         require_multiple("the number of micro-batches", args.micro_batches, "--pipeline-model-parallel-size", pp)
         if args.num_layers // pp == per_chunk:
             raise ValueError("--num-layers-per-virtual-pipeline-stage leaves one chunk on each stage; remove it")
@@ -111,6 +113,8 @@ def _complete_layout(args: Namespace) -> None:
         raise ValueError("--num-experts with --tensor-model-parallel-size above 1 needs --sequence-parallel")
     args.sequence_parallel &= tp > 1
     if args.num_experts:
+        if args.add_bias_linear:
+            raise ValueError("--num-experts needs --disable-bias-linear")
         args.moe_router_topk = args.moe_router_topk or 2
         if args.moe_router_topk > args.num_experts:
             raise ValueError(f"--moe-router-topk ({args.moe_router_topk}) must not exceed --num-experts")

@@ -33,7 +33,9 @@ class Piece(TypedDict):
 def pieces_of(holdings: Iterable[Holding]) -> dict[str, list[Piece]]:
     return {
         h.record.name: [
-            Piece(shape=list(h.record.shape), start=h.share.start, stop=h.share.stop, steps=h.steps, tensors=h.tensors())
+            Piece(
+                shape=list(h.record.shape), start=h.share.start, stop=h.share.stop, steps=h.steps, tensors=h.tensors()
+            )
         ]
         for h in holdings
     }

@@ -16,10 +16,10 @@ from torch import Tensor
 
 from mindspeed_muon.core.agreement import failing_together, gather
 from mindspeed_muon.core.ownership import Share, row_fragments
-from mindspeed_muon.torch_compatibility import mend_distributed_save
 from mindspeed_muon.mcore.checkpoint.header import KEY, START_AFRESH, CheckpointError, make_header, read_header
 from mindspeed_muon.mcore.checkpoint.local import Piece, checksum
 from mindspeed_muon.mcore.holdings import MASTER, Holding, RankState
+from mindspeed_muon.torch_compatibility import mend_distributed_save
 
 
 class DamagedState(CheckpointError):
@@ -60,7 +60,9 @@ def to_save(owned: RankState, model_state: Any) -> dict[str, Any]:
     return {KEY: {**make_header(owned), "parameters": catalog}, **({"shards": shards} if shards else {})}
 
 
-def to_load(owned: RankState, model_state: Any, stored: Mapping[str, Mapping[str, str]] | None = None) -> dict[str, Any]:
+def to_load(
+    owned: RankState, model_state: Any, stored: Mapping[str, Mapping[str, str]] | None = None
+) -> dict[str, Any]:
     """`stored` gives, for each key of the model, the checkpoint's key of each kind of state, where that is known."""
     shards, loaded = {}, {}
     entries = _entries(owned, model_state)
@@ -172,5 +174,3 @@ def _sum(counters: list[Counter[tuple[str, str]]]) -> Counter[tuple[str, str]]:
     for counter in counters:
         total.update(counter)  # `+` would drop sums that are zero or negative
     return total
-
-

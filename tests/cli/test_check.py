@@ -1,0 +1,51 @@
+import contextlib
+import io
+from argparse import Namespace
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from mindspeed_muon.cli.check import check
+from tests.support import runs
+
+
+def reduce_to_no_one(tensor, *args, real=dist.reduce, **kwargs):
+    return real(tensor.clone(), *args, **kwargs)
+
+
+FAULTS = {
+    "collectives": ("torch.distributed.reduce", reduce_to_no_one),
+    "16-bit Newton-Schulz against fp64": ("torch.float16", torch.bfloat16),
+    "sharded against whole": ("mindspeed_muon.core.tensor_parallel._exchange", lambda stacks, *_: list(stacks)),
+    "the host's seams": (
+        "megatron.core.distributed.DistributedDataParallel.disable_forward_pre_hook",
+        lambda self: None,
+    ),
+    "overlap against none": ("mindspeed_muon.mcore.buckets._OwnerBucketGroup.finish_param_sync", lambda *_, **__: None),
+    "save and load": ("mindspeed_muon.mcore.checkpoint.local._copy", lambda *_: True),
+}
+
+
+def _check(directory, fault=None):
+    runs.make_models("--global-batch-size 12")  # back to a layout with data parallelism only
+    planted = patch(*FAULTS[fault]) if fault else contextlib.nullcontext()
+    with planted, contextlib.redirect_stdout(io.StringIO()) as output:
+        return check(Namespace(save=directory, hidden_size=64), "cpu"), output.getvalue()
+
+
+def test_a_sound_set_up_passes_gets_its_flags_and_leaves_no_files(ranks, tmp_path):
+    statuses, (output, *others) = zip(*ranks(3, _check, tmp_path), strict=True)
+    assert statuses == (0, 0, 0) and not any(others)
+    assert all(f"ok    {name}" in output for name in FAULTS)
+    assert "megatron.core 0.12." in output and "3 ranks" in output
+    assert all(flag in output.splitlines()[-1] for flag in ("--muon-grad-sync ", "--muon-ns-algorithm "))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_fails_its_check_and_every_rank(ranks, tmp_path, fault):
+    (first, output), (second, _) = ranks(2, _check, tmp_path, fault)
+    assert (first, second) == (1, 1)
+    assert f"FAIL  {fault}" in output and "Flags for" not in output

@@ -1,0 +1,50 @@
+import pytest
+
+from mindspeed_muon.cli import main
+from mindspeed_muon.cli.flag_files import FlagFileError, expand
+
+TEXT = """# a comment, with a 'quote and a $VARIABLE
+--lr 3e-4   --save "my runs/#1"  # another comment
+
+--moe-layer-freq '([0]*3+[1]*58)' \\
+\t--name=run#2 '$kept' \\  # a backslash before a comment
+"""
+WORDS = ["--lr", "3e-4", "--save", "my runs/#1", "--moe-layer-freq", "([0]*3+[1]*58)", "--name=run#2", "$kept"]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_reads_as_a_shell_would_read_it_however_it_was_saved(tmp_path, newline, encoding):
+    (tmp_path / "run.args").write_bytes(TEXT.replace("\n", newline).encode(encoding))
+    assert expand(["--first", f"@{tmp_path}/run.args", "--last"]) == ["--first", *WORDS, "--last"]
+
+
+def test_a_file_may_include_another_beside_it(tmp_path):
+    (tmp_path / "base.args").write_bytes("--lr 1  # caf\xe9".encode("latin-1"))
+    (tmp_path / "run.args").write_text("@base.args\n--lr 2")
+    assert expand([f"@{tmp_path}/run.args"]) == ["--lr", "1", "--lr", "2"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b"--save 'open", "No closing quotation"),
+        (b"--save $HOME/runs", "HOME/runs is not expanded"),
+        ("\u2013lr 1".encode(), "typographic"),
+        (b"--save caf\xe9", "not UTF-8"),
+        (b"@missing.args", "cannot read"),
+        (b"@run.args", "includes itself"),
+    ],
+)
+def test_an_unreadable_line_is_reported_with_its_file_and_number(tmp_path, line, cause):
+    (tmp_path / "run.args").write_bytes(b"--bf16\n\n" + line)
+    with pytest.raises(FlagFileError, match=f"run.args:3: .*{cause}"):
+        expand([f"@{tmp_path}/run.args"])
+
+
+@pytest.mark.parametrize("line", ["--num-layers two", "--no-such-flag 1", "stray", "--muon-momentum=7", "--fp16"])
+def test_a_bad_flag_is_reported_with_its_file_and_line(tmp_path, capsys, line):
+    (tmp_path / "run.args").write_text(f"--swiglu\n{line}\n")
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", f"@{tmp_path}/run.args"])
+    assert f"{tmp_path}/run.args:2: " in capsys.readouterr().err

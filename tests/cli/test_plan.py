@@ -1,0 +1,99 @@
+import json
+
+import pytest
+from torch.utils.flop_counter import FlopCounterMode
+
+from mindspeed_muon.cli import main
+from tests.mcore.test_layouts import SHARED, SP, VPP
+from tests.support import real_shapes, runs
+from tests.support.runs import GROUPED, LAYER_WISE, LLAMA, OVERLAP, ep, pp, tp
+from tests.support.spies import Collectives
+
+
+def plan(capsys, flags):
+    capsys.readouterr()
+    assert main(["plan", *flags, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def _counted(flags, options):
+    trainer = runs.make_trainer(flags, **options)
+    optimizer = trainer.optimizer
+    with FlopCounterMode(display=False) as flops, Collectives() as collectives:
+        for chunk in trainer.chunks:
+            if trainer.args.overlap_grad_reduce:
+                chunk.start_grad_sync()
+            chunk.finish_grad_sync()
+        optimizer.step()
+        trainer.finish_weight_sync()
+    masters = optimizer.get_parameters() if trainer.args.bf16 else []
+    state = masters + [tensor for tensors in optimizer.state.values() for tensor in tensors.values()]
+    return {
+        "state_bytes": sum(tensor.nbytes for tensor in state),
+        "flops": flops.get_total_flops(),
+        "sent_bytes": sum(seen.ring_bytes for seen in collectives.seen),
+        "collectives": len(collectives.seen),
+    }
+
+
+@pytest.mark.parametrize(
+    ("size", "flags", "options"),
+    [
+        (2, "--bf16", {}),
+        (3, f"--bf16 {OVERLAP} --global-batch-size 12 --qk-layernorm --hidden-size 256", {}),
+        (4, f"{LLAMA} {tp(2)} {OVERLAP} --muon-scalar-optimizer lion --muon-scratch-mb 0.2", {}),
+        (4, f"{LLAMA} {tp(2, 'distributed')} {LAYER_WISE} --bf16 --grad-reduce-in-bf16", {}),
+        (4, f"--num-layers 4 {VPP} {OVERLAP} --muon-no-split-qkv", {}),
+        (4, f"{pp(2)} {OVERLAP} --mtp-num-layers 1 --untie-embeddings-and-output-weights", {}),
+        (4, f"--bf16 {SHARED} {tp(2)} {SP} {ep(2, 1)} {OVERLAP}", {}),
+        (4, f"--bf16 {SHARED} {ep(2)} {OVERLAP}", {"config": GROUPED}),
+        (4, f"--bf16 {OVERLAP} --muon-grad-sync all-reduce", {"cp": 2}),
+    ],
+)
+def test_every_figure_is_the_one_counted_in_a_real_run(ranks, capsys, size, flags, options):
+    counted = ranks(size, _counted, flags, options)
+    flags += f" --world-size {size} --device cpu --vocab-size 256 --context-parallel-size {options.get('cp', 1)}"
+    flags += " --moe-grouped-gemm --transformer-impl local" * ("config" in options)
+    planned = plan(capsys, f"{runs.BASE} {flags}".split())["ranks"]
+    assert [rank["muon"] for rank in planned] == counted
+    if "all-reduce" in flags:
+        assert [rank["muon_all_reduce"] for rank in planned] == counted
+
+
+@pytest.mark.parametrize(
+    ("model", "billions"),
+    [("llama3-8b", 8.03), ("llama3-70b", 70.55), ("qwen3-30b-a3b", 30.53), ("deepseek-v3", 671.03)],
+)
+def test_published_models_come_out_at_their_published_sizes(model, billions):
+    assert sum(record.numel for record in real_shapes.records(model)) / 1e9 == pytest.approx(billions, abs=0.005)
+
+
+def test_on_a_ring_muon_sends_6_bytes_for_each_parameter_as_adamw_does_and_the_all_reduce_design_10(capsys):
+    ranks = plan(capsys, real_shapes.flags("llama3-8b", 8))["ranks"]
+    per_byte = 8 * 7 / 8 * 8_030_261_248
+    for design, expected in {"muon": 6, "muon_all_reduce": 10, "adamw": 6}.items():
+        assert sum(rank[design]["sent_bytes"] for rank in ranks) / per_byte == pytest.approx(expected, rel=1e-4)
+    assert sum(rank["adamw"]["state_bytes"] for rank in ranks) == 12 * 8_030_261_248
+
+
+def test_the_table_lists_every_rank_and_the_flags_that_it_did_not_use(capsys):
+    assert main(["plan", *real_shapes.flags("llama3-8b", 8, "--lr 3e-4")]) == 0
+    output = capsys.readouterr().out
+    assert all(part in output for part in ("8 ranks: DP=8", "0-7", "AdamW", "all-reduce", "figures: --lr\n"))
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("--muon-momentun 0.9", "--muon-momentun: no such flag"),
+        ("--hybrid-override-pattern M*", "--hybrid-override-pattern changes the model"),
+        ("--fp16", "--fp16"),
+        ("--tensor-model-parallel-size 16", "--num-query-groups (8)"),
+        ("--pipeline-model-parallel-size 3 --world-size 6", "--num-layers (32) cannot be shared out"),
+        ("--moe-layer-freq __import__('os')", "--moe-layer-freq"),
+    ],
+)
+def test_what_the_plan_cannot_follow_is_refused(capsys, more, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", *real_shapes.flags("llama3-8b", 16, more)])
+    assert message in capsys.readouterr().err

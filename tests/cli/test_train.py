@@ -1,0 +1,84 @@
+import re
+import sys
+
+import pytest
+
+from mindspeed_muon.cli import main
+from tests.support.pool import ROOT
+from tests.support.processes import execute
+
+TRAIN = [sys.executable, "-m", "mindspeed_muon", "train"]
+
+
+def test_it_starts_its_own_ranks_learns_and_resumes_exactly(tmp_path):
+    (tmp_path / "text").write_bytes(b"the quick brown fox jumps over the lazy dog \xff\x00" * 100)
+    flags = f"@{ROOT}/configs/tiny.args --hidden-size 32 --seq-length 16 --train-iters 40 --lr 0.02 --eval-iters 2"
+    command = [
+        *TRAIN,
+        *flags.split(),
+        "--data-path",
+        "text",
+        "--save",
+        "runs",
+        "--load",
+        "runs",
+        "--save-interval",
+        "20",
+    ]
+    status, first = execute(command, cwd=tmp_path)
+    assert status == 0, first
+    assert first.count("no accelerator found") == first.count("layer-wise over DP=2") == 1
+    assert re.search(r"[\d,]+ tokens per second on 2 cpu ranks\nthe optimizer took \d+% of each step\n$", first)
+    (loss,) = re.findall(r"validation loss (\S+)", first)
+    assert float(loss) < 1
+
+    (tmp_path / "runs/latest_checkpointed_iteration.txt").write_text("20")
+    status, second = execute(command, cwd=tmp_path)
+    assert status == 0 and "at step 20" in second and f"validation loss {loss} " in second, second
+    assert "Warning" not in first
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--data-path /no/such/file", "--data-path: cannot read /no/such/file"),
+        ("--data-path /dev/null", "0 bytes are too few"),
+        ("--train-iters 0", "--train-iters: got '0'"),
+        ("--lr nan", "--lr: got 'nan'"),
+        ("--nproc-per-node 3", "--global-batch-size (16) must be a multiple of --micro-batch-size x DP (24)"),
+        ("--tensor-model-parallel-size 4", "the number of ranks (2)"),
+        ("--hidden-size 30", "--hidden-size (30) must be a multiple of --num-attention-heads (4)"),
+        ("--num-query-groups 2", "--num-query-groups has no effect without --group-query-attention"),
+        ("--save-interval 5", "--save-interval has no effect without --save"),
+        ("--num-experts 4", "--disable-bias-linear"),
+        ("--overlap-param-gather", "--use-distributed-optimizer"),
+        ("--optimizer adam --muon-nesterov", "--muon-nesterov has no effect"),
+        ("--muon-coefficient-type quintik", "unknown 'quintik'; choose from aol, cans"),
+    ],
+)
+def test_bad_input_is_refused_in_one_line_before_any_rank_starts(capsys, flags, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", *flags.split()])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_an_unknown_command_shows_the_usage(capsys):
+    assert main(["trian"]) == 2
+    assert "'trian' is neither a command nor a script" in capsys.readouterr().err
+
+
+def test_the_launcher_runs_a_script_with_its_flags_and_the_plugin(tmp_path):
+    (tmp_path / "run.args").write_text("--optimizer muon\n--size big\n")
+    (tmp_path / "sibling.py").write_text("NAME = 'found'")
+    (tmp_path / "script.py").write_text(
+        "import argparse, sys, sibling\n"
+        "from megatron.core.optimizer.muon import get_megatron_muon_optimizer\n"
+        "print(__name__, sibling.NAME, sys.argv[1:], flush=True)\n"
+        "parser = argparse.ArgumentParser()\n"
+        "parser.add_argument('--size', type=int)\n"
+        "parser.parse_known_args()\n"
+    )
+    status, output = execute([sys.executable, "-m", "mindspeed_muon", tmp_path / "script.py", f"@{tmp_path}/run.args"])
+    assert "__main__ found ['--optimizer', 'muon', '--size', 'big']" in output
+    assert status == 2 and "run.args:2: argument --size" in output

@@ -1,0 +1,248 @@
+"""The feature gate, driven through MindSpeed's hooks in MindSpeed's order."""
+
+import dataclasses
+import sys
+import warnings
+from argparse import ArgumentParser, Namespace
+from types import ModuleType
+
+import pytest
+from megatron.core import package_info
+
+from mindspeed_muon.config import MuonConfig, config_from
+from mindspeed_muon.host_options import MINDSPEED_REFUSALS
+from mindspeed_muon.plugin import MuonOptimizerFeature
+
+# flag: destination, default, a value to give, what it becomes, choices
+FLAGS = {
+    "--muon-momentum": ("muon_momentum", 0.95, "0.9", 0.9, None),
+    "--muon-no-split-qkv": ("muon_split_qkv", True, "", False, None),
+    "--muon-nesterov": ("muon_nesterov", False, "", True, None),
+    "--muon-scale-mode": (
+        "muon_scale_mode",
+        "spectral",
+        "unit_rms_norm",
+        "unit_rms_norm",
+        ["spectral", "unit_rms_norm", "shape_scaling"],
+    ),
+    "--muon-fp32-matmul-prec": ("muon_fp32_matmul_prec", "medium", "low", "low", ["low", "medium", "high", "highest"]),
+    "--muon-coefficient-type": ("muon_coefficient_type", "quintic", "cans", "cans", None),
+    "--muon-num-ns-steps": ("muon_num_ns_steps", 5, "7", 7, None),
+    "--muon-tp-mode": (
+        "muon_tp_mode",
+        "blockwise",
+        "duplicated",
+        "duplicated",
+        ["blockwise", "duplicated", "distributed"],
+    ),
+    "--muon-extra-scale-factor": ("muon_extra_scale_factor", 1.0, "0.2", 0.2, None),
+    "--muon-scalar-optimizer": ("muon_scalar_optimizer", "adam", "lion", "lion", ["adam", "lion"]),
+    "--apply-wd-to-qk-layernorm": ("apply_wd_to_qk_layernorm", False, "", True, None),
+    "--lion-beta1": ("lion_beta1", 0.95, "0.9 --muon-scalar-optimizer lion", 0.9, None),
+    "--lion-beta2": ("lion_beta2", 0.98, "0.99 --muon-scalar-optimizer lion", 0.99, None),
+    "--muon-ns-algorithm": ("muon_ns_algorithm", "auto", "gram", "gram", ["auto", "standard", "gram"]),
+    "--muon-grad-sync": ("muon_grad_sync", "reduce", "all-reduce", "all-reduce", ["reduce", "all-reduce"]),
+    "--muon-scratch-mb": ("muon_scratch_mb", None, "64", 64.0, None),
+}
+
+
+def host_parser(feature):
+    parser = ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--optimizer", default="adam", choices=["adam", "sgd"])
+    feature.register_args(parser)
+    return parser
+
+
+def validated(flags, host_validate=lambda args: None, **host_options):
+    feature = MuonOptimizerFeature()
+    args = host_parser(feature).parse_args(flags.split(), Namespace(**host_options))
+    feature.pre_validate_args(args)
+    host_validate(args)
+    feature.post_validate_args(args)
+    feature.validate_args(args)
+    return args
+
+
+@pytest.mark.parametrize("flag", FLAGS)
+def test_each_flag_keeps_its_destination_default_and_choices_and_reaches_the_config(flag):
+    destination, default, given, value, choices = FLAGS[flag]
+    assert host_parser(MuonOptimizerFeature())._option_string_actions[flag].choices == choices
+    assert getattr(validated("--optimizer muon"), destination) == default
+    args = validated(f"--optimizer muon {flag} {given}")
+    assert getattr(args, destination) == value
+    assert getattr(config_from(args), destination.removeprefix("muon_")) == value
+
+
+@pytest.mark.parametrize("flag", FLAGS)
+def test_no_flag_is_ignored_under_another_optimizer(flag):
+    with pytest.raises(ValueError, match="has no effect without --optimizer muon"):
+        validated(f"{flag} {FLAGS[flag][2]}")
+
+
+def test_flags_register_twice_and_beside_a_hosts_own():
+    feature, parser = MuonOptimizerFeature(), ArgumentParser()
+    parser.add_argument("--apply-wd-to-qk-layernorm", action="store_true")
+    feature.register_args(parser)  # MindSpeed's early parser has no --optimizer
+    optimizer = parser.add_argument("--optimizer", choices=("adam", "muon"))
+    feature.register_args(parser)
+    assert optimizer.choices == ["adam", "muon", "dist_muon"]
+    feature.validate_args(parser.parse_args(["--optimizer", "adam", "--apply-wd-to-qk-layernorm"]))
+    with pytest.raises(ValueError, match="--muon-nesterov"):
+        feature.validate_args(parser.parse_args(["--optimizer", "adam", "--muon-nesterov"]))
+
+
+@pytest.mark.parametrize("distributed", [True, False])
+def test_the_distributed_optimizer_becomes_layer_wise(distributed):
+    args = validated("--optimizer muon", use_distributed_optimizer=distributed)
+    assert (args.use_layer_wise_distributed_optimizer, args.use_distributed_optimizer) == (distributed, False)
+
+
+def test_another_optimizers_arguments_are_left_alone():
+    options = {"use_distributed_optimizer": True, "overlap_param_gather_with_optimizer_step": True, "fp16": True}
+    assert validated("", **options) == host_parser(MuonOptimizerFeature()).parse_args([], Namespace(**options))
+
+
+def test_dist_muon_is_a_deprecated_alias_that_megatrons_overlap_check_accepts():
+    seen = []
+    with pytest.warns(DeprecationWarning, match="--optimizer muon --use-distributed-optimizer") as caught:
+        args = validated(
+            "--optimizer dist_muon",
+            lambda args: seen.append(args.use_distributed_optimizer),
+            overlap_param_gather=True,
+            overlap_grad_reduce=True,
+        )
+    assert (len(caught), seen, args.optimizer) == (1, [True], "muon")
+    assert (args.use_layer_wise_distributed_optimizer, args.use_distributed_optimizer) == (True, False)
+
+
+def test_post_validation_alone_also_rewrites_and_warns():
+    args = Namespace(optimizer="dist_muon", overlap_param_gather_with_optimizer_step=True)
+    with (
+        pytest.warns(DeprecationWarning),
+        pytest.warns(UserWarning, match="--overlap-param-gather-with-optimizer-step"),
+    ):
+        MuonOptimizerFeature().post_validate_args(args)
+    assert (args.optimizer, args.use_layer_wise_distributed_optimizer) == ("muon", True)
+    assert not args.overlap_param_gather_with_optimizer_step
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"fp16": True}, AssertionError, "--fp16.*--bf16"),
+        ({"use_custom_fsdp": True}, AssertionError, "--use-custom-fsdp"),
+        ({"use_torch_fsdp2": True}, AssertionError, "--use-torch-fsdp2"),
+        (
+            {"overlap_param_gather": True, "overlap_grad_reduce": True},
+            AssertionError,
+            "add --use-distributed-optimizer",
+        ),
+        ({"overlap_param_gather": True, "use_distributed_optimizer": True}, AssertionError, "--overlap-grad-reduce"),
+        ({"fp8_param_gather": True}, ValueError, "--fp8-param-gather.*remove"),
+        ({"optimizer_cpu_offload": True}, ValueError, "--optimizer-cpu-offload.*remove"),
+        ({"use_precision_aware_optimizer": True}, ValueError, "--use-precision-aware-optimizer.*remove"),
+        ({"num_distributed_optimizer_instances": 2}, ValueError, "--num-distributed-optimizer-instances 2.*remove"),
+        ({"ddp_pad_buckets_for_high_nccl_busbw": True}, ValueError, "--ddp-pad-buckets"),
+        ({"use_legacy_models": True}, ValueError, "--use-legacy-models"),
+        ({"yaml_cfg": "a.yaml"}, ValueError, "--yaml-cfg"),
+        ({"non_persistent_ckpt_type": "local"}, ValueError, "--non-persistent-ckpt-type local"),
+        ({"optimizer_selection": "fused_ema_adamw"}, ValueError, "--optimizer-selection fused_ema_adamw"),
+        ({"muon_scalar_optimizer": "lion", "adam_beta2": 0.95}, ValueError, "--adam-beta2 has no effect"),
+        (
+            {"save": "x", "ckpt_format": "torch", "num_experts": 4, "expert_tensor_parallel_size": 2},
+            ValueError,
+            "--ckpt-format torch.*use torch_dist",
+        ),
+        (
+            dict.fromkeys(
+                ["use_distributed_optimizer", "overlap_param_gather", "overlap_grad_reduce", "external_cuda_graph"],
+                True,
+            ),
+            ValueError,
+            "--external-cuda-graph",
+        ),
+        *(
+            ({name: True}, ValueError, f"--{name.replace('_', '-')} .*remove")
+            for names in MINDSPEED_REFUSALS.values()
+            for name in names
+        ),
+    ],
+)
+def test_host_options_that_cannot_be_honoured_are_refused_by_name(options, error, message):
+    with pytest.raises(error, match=message):
+        validated("--optimizer muon", **options)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--muon-momentum 1",
+        "--muon-momentum -0.1",
+        "--muon-momentum nan",
+        "--muon-num-ns-steps 0",
+        "--muon-extra-scale-factor 0",
+        "--muon-extra-scale-factor inf",
+        "--muon-scratch-mb 0",
+        "--muon-coefficient-type quintik",
+        "--lion-beta1 1 --muon-scalar-optimizer lion",
+        "--lion-beta2 0.5",
+    ],
+)
+def test_a_value_out_of_range_is_refused_with_its_flag(flags):
+    with pytest.raises(ValueError, match=f"^{flags.split()[0]}"):
+        validated(f"--optimizer muon {flags}")
+
+
+@pytest.mark.parametrize(
+    "settings", [{"nesterov": "False"}, {"num_ns_steps": 2.5}, {"momentum": "0.9"}, {"tp_mode": 1}]
+)
+def test_the_config_refuses_values_of_the_wrong_type(settings):
+    with pytest.raises(ValueError, match=repr(*settings.values())):
+        MuonConfig(**settings)
+
+
+def test_another_megatron_version_is_refused(monkeypatch):
+    monkeypatch.setattr(package_info, "__version__", "0.13.0")
+    with pytest.raises(RuntimeError, match=r"found Megatron 0\.13\.0.*core_v0\.12\.1"):
+        validated("--optimizer muon")
+    assert validated("").optimizer == "adam"
+
+
+def test_mindspeed_llm_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mindspeed_llm", ModuleType("mindspeed_llm"))
+    with pytest.raises(ValueError, match="MindSpeed-LLM"):
+        validated("--optimizer muon")
+
+
+def test_the_hooks_can_run_again_on_a_model_config_with_raw_or_missing_fields():
+    args = validated("--optimizer muon", use_distributed_optimizer=True, num_distributed_optimizer_instances="1")
+    feature = MuonOptimizerFeature()
+    for fields in (vars(args), {"optimizer": "muon"}, {}):
+        config = dataclasses.make_dataclass("TransformerConfig", fields)(**fields)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            for hook in (feature.pre_validate_args, feature.post_validate_args, feature.validate_args):
+                hook(config)
+        assert dataclasses.asdict(config) == fields
+
+
+class Recorder:
+    def __init__(self):
+        self.targets = []
+
+    def register_patch(self, target, patch, force_patch=False, create_dummy=False):
+        self.targets.append(target)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "sgd", None, "muon", "dist_muon"])
+def test_patches_are_registered_for_muon_only(optimizer):
+    feature, manager = MuonOptimizerFeature(), Recorder()
+    args = Namespace(optimizer=optimizer) if optimizer else Namespace()
+    assert feature.is_need_apply(args) and (feature.feature_name, feature.optimization_level) == ("muon_optimizer", 0)
+    feature.pre_register_patches(manager, args)
+    feature.register_patches(manager, args)
+    factories = [
+        "megatron.core.optimizer.get_megatron_optimizer",
+        "megatron.core.optimizer.muon.get_megatron_muon_optimizer",
+    ]
+    assert manager.targets[:2] == (factories if "muon" in str(optimizer) else [])

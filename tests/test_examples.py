@@ -1,0 +1,43 @@
+"""What users copy: recipes and launch scripts. The host tests also put them through the hosts' own parsers."""
+
+import os
+
+import pytest
+
+from mindspeed_muon.cli import main
+from tests.support.pool import ROOT
+from tests.support.processes import execute
+
+RECIPES = sorted((ROOT / "configs").glob("*.args"))
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.name)
+def test_each_recipe_has_a_plan(capsys, recipe):
+    vocabulary = ["--vocab-size", "256"] * (recipe.stem == "tiny")
+    assert main(["plan", f"@{recipe}", "--world-size", "16", *vocabulary]) == 0
+    assert "16 ranks" in capsys.readouterr().out
+
+
+def launched_flags(script, folder):
+    """What a launch script hands to pretrain_gpt.py. A torchrun of our own making prints it."""
+    (folder / "torchrun").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (folder / "torchrun").chmod(0o755)
+    variables = dict.fromkeys(["MEGATRON_LM", "MINDSPEED", "DATA_PATH", "TOKENIZER", "CHECKPOINTS"], "a place")
+    status, output = execute([ROOT / "scripts" / script], PATH=f"{folder}{os.pathsep}{os.environ['PATH']}", **variables)
+    launcher, _, flags = output.partition("a place/pretrain_gpt.py\n")
+    assert status == 0 and launcher.endswith("-m\nmindspeed_muon\n"), output
+    return flags.splitlines()
+
+
+@pytest.mark.parametrize(("script", "tp"), [("launch_gpu.sh", 2), ("launch_npu.sh", 4)])
+def test_each_launch_script_starts_the_launcher_with_its_recipe(tmp_path, capsys, script, tp):
+    assert main(["plan", *launched_flags(script, tmp_path), "--world-size", "8"]) == 0
+    assert f"TP={tp}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("patch", sorted((ROOT / "patches").glob("*.diff")), ids=lambda path: path.name)
+def test_each_patch_adds_the_import_line_and_nothing_else(tmp_path, patch):
+    script = tmp_path / f"{patch.stem}.py"
+    script.write_text("pass\n" * 50)
+    assert execute(["git", "apply", "--unidiff-zero", patch], cwd=tmp_path).status == 0
+    assert script.read_text().replace("pass\n", "") == "import mindspeed_muon.megatron_adaptor\n"

@@ -1,0 +1,60 @@
+"""The package as it is imported and installed."""
+
+import ast
+import shutil
+import sys
+import sysconfig
+
+from tests.support.pool import ROOT
+from tests.support.processes import execute
+
+MAY_IMPORT = {
+    "core": set(),
+    "optim": {"core"},
+    "mcore": {"core"},
+    "plugin": {"core", "mcore"},
+    "cpu": set(),
+    "cli": {"core", "optim", "mcore", "plugin", "cpu"},
+}
+
+
+def test_imports_run_one_way():
+    for path in (ROOT / "mindspeed_muon").glob("*/**/*.py"):
+        layer = path.relative_to(ROOT / "mindspeed_muon").parts[0]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                names = [f"{node.module}.{alias.name}".split(".") for alias in node.names]
+                layers = {name[1] for name in names if name[0] == "mindspeed_muon"} & MAY_IMPORT.keys()
+                assert layers <= {layer} | MAY_IMPORT[layer], path
+
+
+def test_importing_the_package_or_the_feature_imports_no_host():
+    code = "import sys, mindspeed_muon, mindspeed_muon.plugin; print([m for m in sys.modules if 'megatron' in m])"
+    assert execute([sys.executable, "-c", code]) == (0, "[]\n")
+
+
+def test_an_installed_wheel_runs_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "mindspeed_muon", source / "mindspeed_muon")
+    for name in ("setup.py", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"]
+    status, output = execute([*pip, "--target", site, source])
+    assert status == 0, output
+    shutil.rmtree(source)
+    assert (site / "mindspeed_muon/plugin/seams.txt").is_file()
+
+    # -S keeps an editable install of the checkout out of sight.
+    others = [path for path in sys.path if "-packages" in path or path == sysconfig.get_path("purelib")]
+    command = [
+        sys.executable,
+        "-S",
+        site / "bin/mindspeed-muon",
+        "train",
+        "--nproc-per-node",
+        "1",
+        "--train-iters",
+        "2",
+    ]
+    status, output = execute(command, cwd=tmp_path, PYTHONPATH=":".join([str(site), *others]))
+    assert status == 0 and "validation loss" in output, output
