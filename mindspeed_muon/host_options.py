@@ -89,6 +89,14 @@ def refuse_unsupported(muon: MuonConfig, *sources: object) -> None:
         )
     if option("non_persistent_ckpt_type") == "local":
         raise ValueError("--non-persistent-ckpt-type local: Muon saves to a shared directory only; use global")
+    if muon.qk_clip and option("reset_attention_mask"):
+        raise ValueError(
+            "--qk-clip takes its maximum under the causal mask, not that of --reset-attention-mask; "
+            "remove one, or pack the sequences"
+        )
+    has_writers = any(hasattr(source, "tensorboard_dir") for source in sources)
+    if muon.log_interval and has_writers and not (option("tensorboard_dir") or option("wandb_project")):
+        raise ValueError("--muon-log-interval has nowhere to write; add --tensorboard-dir or --wandb-project")
     expert_tp, tp = (int(str(option(f"{name}_parallel_size") or 1)) for name in ("expert_tensor", "tensor_model"))
     if option("save") and option("ckpt_format") == "torch" and option("num_experts") and tp % expert_tp:
         raise ValueError(

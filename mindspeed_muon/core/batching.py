@@ -38,6 +38,11 @@ class Kind(NamedTuple):
         return int((self.tp_axis == INPUTS) != self.input_first)
 
     @property
+    def neuron_axis(self) -> int:
+        """The long axis as the matrix lies in memory; the outputs, if it is square."""
+        return int((self.outputs < self.inputs) != self.input_first)
+
+    @property
     def shard_shape(self) -> tuple[int, int]:
         rows, columns = (self.inputs, self.outputs) if self.input_first else (self.outputs, self.inputs)
         return (rows, columns // self.shards) if self.sharded_axis else (rows // self.shards, columns)
@@ -74,7 +79,7 @@ class Batcher:
         return cls(iteration, config.tp_mode, tp_size, scratch_bytes(config, device_type))
 
     def kind(self, blocks: Blocks, tp_axis: int | None) -> Kind:
-        if tp_axis is None or self.tp_size == 1 or self.tp_mode == "blockwise":
+        if tp_axis is None or blocks.whole or self.tp_size == 1 or self.tp_mode == "blockwise":
             return Kind(blocks.outputs, blocks.inputs, blocks.input_first, None, 1, Method.LOCAL)
         sizes = [blocks.outputs, blocks.inputs]
         sizes[tp_axis] *= self.tp_size
@@ -97,11 +102,13 @@ class Batcher:
 
     def rounds(self, records: Sequence[Record]) -> list[list[Batch]]:
         """Batches in the order in which they run. In a round of exchanges, batch `i` goes to TP rank `i`."""
-        members: dict[Kind, list[Member]] = defaultdict(list)
+        members: dict[tuple[Kind, int | None], list[Member]] = defaultdict(list)
         for index, record in enumerate(records):
+            # A copy on another stage must be rounded alike, whatever else each stage has of its shape.
+            apart = index if record.cross_stage else None
             for blocks in record.blocks:
-                members[self.kind(blocks, record.tp_axis)].append(Member(index, blocks, 0, blocks.count))
-        batches = [batch for kind in members for batch in self._cut(kind, members[kind])]
+                members[self.kind(blocks, record.tp_axis), apart].append(Member(index, blocks, 0, blocks.count))
+        batches = [batch for (kind, _), alike in members.items() for batch in self._cut(kind, alike)]
         alone = [[batch] for batch in batches if batch.kind.method is not Method.EXCHANGE]
         exchanged = [batch for batch in batches if batch.kind.method is Method.EXCHANGE]
         # A round lasts as long as its costliest batch, so like goes with like.

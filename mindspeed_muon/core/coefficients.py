@@ -1,4 +1,4 @@
-"""Newton-Schulz coefficient tables, with the values of NVIDIA's Emerging-Optimizers."""
+"""Newton-Schulz coefficient tables. Those with a name have the values of NVIDIA's Emerging-Optimizers."""
 
 Coefficients = tuple[tuple[float, float, float], ...]
 
@@ -41,6 +41,23 @@ _CONVERGING: dict[str, Coefficients] = {
     ),
     "deepseekv4": _SIMPLE * 8 + ((2.0, -1.5, 0.5),) * 2,
 }
+
+ADAMUON: Coefficients = (
+    (3.8623, -8.1113, 4.8906),
+    (3.6474, -6.5244, 3.3818),
+    (3.7099, -6.3466, 3.1357),
+    (3.9248, -6.2353, 2.8378),
+    (2.6142, -2.9580, 1.1347),
+    (2.1210, -1.7900, 0.6660),
+)
+
+NANOCHAT: Coefficients = (  # Polar Express for five steps, with a safety margin
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+)
 
 
 def coefficients(name: str, steps: int) -> Coefficients:

@@ -40,6 +40,13 @@ def available_device_type() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def require_syrk(device_type: str) -> None:
+    if device_type != "cuda":
+        raise ValueError(f"--muon-use-syrk is a CUDA kernel, and this is a {device_type} run; remove it")
+    if importlib.util.find_spec("triton") is None:
+        raise ValueError("--muon-use-syrk needs Triton; pip install triton, or remove it")
+
+
 def synchronize(device_type: str) -> None:
     if device_type != "cpu":
         getattr(torch, device_type).synchronize()

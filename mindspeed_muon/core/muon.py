@@ -1,89 +1,152 @@
-"""The Muon update (Jordan et al., 2024), batched and in place.
+"""The Muon update (Jordan et al., 2024) and its variants, batched and in place.
 
 M = μ M + (1 - μ) G
-U = M, or (1 - μ) G + μ M with Nesterov
-W = (1 - lr·wd) W - lr · extra · scale · NewtonSchulz(U)
+U = M;  (1 - μ) G + μ M with Nesterov;  M / sqrt(V) for AdaMuon, where V is the moving average of G²
+O = NewtonSchulz(U), which NorMuon and AdaMuon then normalise
+W = (1 - lr·wd) W - lr · scale · O
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_muon.config import MuonConfig
-from mindspeed_muon.core.batching import Batch, Batcher
+from mindspeed_muon.core import variants
+from mindspeed_muon.core.batching import Batch
 from mindspeed_muon.core.device import fp32_products
 from mindspeed_muon.core.records import Record
-from mindspeed_muon.core.tensor_parallel import orthogonalize_round
+from mindspeed_muon.core.rule import MOMENTUM, NEURON_MOMENT, SECOND_MOMENT, Rule
+from mindspeed_muon.core.tensor_parallel import Iteration, orthogonalize_round
+from mindspeed_muon.core.variants import Scalar
+
+States = Sequence[Mapping[str, Tensor]]
 
 
-def update_scale(mode: str, outputs: int, inputs: int) -> float:
-    squares = {
-        "spectral": max(outputs, inputs),
-        "unit_rms_norm": outputs / inputs,
-        "shape_scaling": max(1, outputs / inputs),
-    }
-    return math.sqrt(squares[mode])
+class Rates(NamedTuple):
+    """What may change from step to step. As tensors, they neither stop the device nor recompile a graph."""
+
+    lr: Scalar
+    weight_decay: Scalar = 0.0
+    momentum: Scalar = 0.95
+    beta2: Scalar = 0.95
 
 
 class MuonUpdate:
-    """Updates fp32 matrices that share a learning rate, a weight decay and a tensor-parallel group."""
+    """Updates contiguous matrices that share a rule and a tensor-parallel group. It holds no tensor itself."""
 
-    def __init__(
-        self,
-        config: MuonConfig,
-        records: Sequence[Record],
-        weights: Sequence[Tensor],
-        momenta: Sequence[Tensor],
-        tp_group: dist.ProcessGroup | None = None,
-    ) -> None:
-        self._config, self._tp_group = config, tp_group
-        self._weights, self._momenta = list(weights), list(momenta)
-        self._device_type = weights[0].device.type
-        batcher = Batcher.configured(config, self._device_type, tp_group.size() if tp_group else 1)
-        self._iteration = batcher.iteration
-        self._rounds = [[_Slots(batch, weights, momenta) for batch in batches] for batches in batcher.rounds(records)]
+    def __init__(self, rule: Rule, records: Sequence[Record], tp_group: dist.ProcessGroup | None = None) -> None:
+        self.rule, self._records, self._tp_group = rule, records, tp_group
+        self._rounds = [[_Slots(batch, records) for batch in batches] for batches in rule.batcher.rounds(records)]
+
+    def new_states(self, device: torch.device | str) -> list[dict[str, Tensor]]:
+        shapes = map(self.rule.state_shapes, self._records)
+        return [{name: torch.zeros(shape, device=device) for name, shape in each.items()} for each in shapes]
 
     @torch.no_grad()
-    def step(self, gradients: Sequence[Tensor], lr: float, weight_decay: float) -> None:
-        torch._foreach_lerp_(self._momenta, list(gradients), 1 - self._config.momentum)
-        if weight_decay:
-            torch._foreach_mul_(self._weights, 1 - lr * weight_decay)
-        with fp32_products(self._device_type, allow_tf32=self._config.fp32_matmul_prec != "highest"):
+    def step(
+        self,
+        weights: Sequence[Tensor],
+        gradients: Sequence[Tensor],
+        states: States,
+        rates: Rates,
+        iteration: Iteration | None = None,
+    ) -> None:
+        """`iteration` stands in for the rule's Newton-Schulz, for a caller who wants to look at its results."""
+        with fp32_products(weights[0].device.type, self.rule.allow_tf32):
+            update_moments(gradients, states, rates)
+            if not (self.rule.cautious_decay or self.rule.scaled_decay):
+                decay(weights, rates.lr * rates.weight_decay)
             for batches in self._rounds:
-                self._run_round(batches, gradients, lr)
+                stacks = [self._directions(batch, gradients, states, rates) for batch in batches]
+                kinds = [batch.kind for batch in batches]
+                updates = orthogonalize_round(stacks, kinds, iteration or self.rule.batcher.iteration, self._tp_group)
+                for batch, stack, update in zip(batches, stacks, updates, strict=True):
+                    update = update if update.dtype == stack.dtype else stack.copy_(update)
+                    self._normalize(batch, update, states, rates)
+                    self._apply(batch, update, weights, rates)
+                del stacks, updates, stack, update  # or two rounds' scratch would be held at once
 
-    def _run_round(self, batches: Sequence["_Slots"], gradients: Sequence[Tensor], lr: float) -> None:
-        stacks = [self._directions(batch, gradients) for batch in batches]
-        kinds = [batch.kind for batch in batches]
-        updates = orthogonalize_round(stacks, kinds, self._iteration, self._tp_group)
-        for batch, update in zip(batches, updates, strict=True):
-            scale = update_scale(self._config.scale_mode, batch.kind.outputs, batch.kind.inputs)
-            step_size = lr * scale * self._config.extra_scale_factor
-            torch._foreach_add_(batch.weights, batch.split(update.to(stacks[0].dtype)), alpha=-step_size)
-
-    def _directions(self, batch: "_Slots", gradients: Sequence[Tensor]) -> Tensor:
-        stack = batch.momenta[0].new_empty(batch.shape)
-        slots = batch.split(stack)
-        torch._foreach_copy_(slots, batch.momenta)
-        if self._config.nesterov:
-            torch._foreach_lerp_(slots, batch.views(gradients), 1 - self._config.momentum)
+    def _directions(self, batch: "_Slots", gradients: Sequence[Tensor], states: States, rates: Rates) -> Tensor:
+        stack = batch.stack([states[index][MOMENTUM] for index in batch.parameters])
+        if self.rule.variant == "adamuon":
+            stack /= batch.stack([states[index][SECOND_MOMENT] for index in batch.parameters]).sqrt_().add_(1e-18)
+        elif self.rule.nesterov:
+            _lerp(batch.split(stack), batch.views([gradients[index] for index in batch.parameters]), 1 - rates.momentum)
         return stack
+
+    def _normalize(self, batch: "_Slots", update: Tensor, states: States, rates: Rates) -> None:
+        group = self._tp_group if batch.kind.shards > 1 else None
+        if self.rule.variant == "adamuon":
+            variants.normalize_rms(update, group)
+        elif self.rule.variant == "normuon":
+            parts = []
+            for index, blocks, first, size in batch.members:
+                views = variants.neuron_views(self.rule, self._records[index], states[index][NEURON_MOMENT])
+                parts.append(views[blocks].narrow(0, first, size))
+            moment = torch.cat(parts)
+            variants.normalize_neurons(update, moment, rates.beta2, group, batch.kind.sharded_axis)
+            torch._foreach_copy_(parts, moment.split(batch.sizes))
+
+    def _apply(self, batch: "_Slots", update: Tensor, weights: Sequence[Tensor], rates: Rates) -> None:
+        rule, weights = self.rule, [weights[index] for index in batch.parameters]
+        scale = rule.scale(batch.kind.outputs, batch.kind.inputs)
+        if rule.cautious_decay:
+            rate = rates.weight_decay / (1 if rule.scaled_decay else scale)
+            variants.add_cautious_decay(update, batch.stack(weights, update.dtype), rate)
+        elif rule.scaled_decay:
+            decay(batch.views(weights), rates.lr * scale * rates.weight_decay)
+        if isinstance(rates.lr, Tensor):
+            torch._foreach_sub_(batch.views(weights), batch.split(update.mul_(rates.lr * scale)))
+        else:
+            torch._foreach_add_(batch.views(weights), batch.split(update), alpha=-rates.lr * scale)
+
+
+def update_moments(gradients: Sequence[Tensor], states: States, rates: Rates) -> None:
+    _lerp([state[MOMENTUM] for state in states], gradients, 1 - rates.momentum)
+    if SECOND_MOMENT in states[0]:
+        assert not isinstance(rates.beta2, Tensor), "AdaMuon takes its betas as numbers"
+        squares = [state[SECOND_MOMENT] for state in states]
+        torch._foreach_mul_(squares, rates.beta2)
+        torch._foreach_addcmul_(squares, list(gradients), list(gradients), 1 - rates.beta2)
+
+
+def decay(weights: Sequence[Tensor], rate: Scalar) -> None:
+    if isinstance(rate, Tensor) or rate:
+        torch._foreach_mul_(list(weights), 1 - rate)
+
+
+def _lerp(targets: Sequence[Tensor], ends: Sequence[Tensor], weight: Scalar) -> None:
+    if isinstance(weight, Tensor):
+        torch._foreach_lerp_(list(targets), list(ends), [weight.to(targets[0].dtype)] * len(targets))
+    else:
+        torch._foreach_lerp_(list(targets), list(ends), weight)
 
 
 class _Slots:
-    """Where the matrices of one batch lie in the parameters, and in the stack that is made of them."""
+    """Where the matrices of one batch lie in their parameters, and in the stack that is made of them."""
 
-    def __init__(self, batch: Batch, weights: Sequence[Tensor], momenta: Sequence[Tensor]) -> None:
-        self.kind, self.shape, self._members = batch.kind, batch.shape, batch.members
-        self._sizes = [member.size for member in batch.members]
-        self.weights, self.momenta = self.views(weights), self.views(momenta)
+    def __init__(self, batch: Batch, records: Sequence[Record]) -> None:
+        self.kind, self.members, self._shape = batch.kind, batch.members, batch.shape
+        self.parameters = [member.parameter for member in batch.members]
+        self.sizes = [member.size for member in batch.members]
+        # Parameters that are the matrices themselves need no views, which would cost calls for each of them.
+        self._plain = all(records[index].shape == batch.kind.shard_shape for index in self.parameters)
 
     def views(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [m.blocks.view(tensors[m.parameter]).narrow(0, m.first, m.size) for m in self._members]
+        """`tensors` has one for each member, in the shape of its parameter."""
+        if self._plain:
+            return list(tensors)
+        return [m.blocks.view(t).narrow(0, m.first, m.size) for m, t in zip(self.members, tensors, strict=True)]
 
     def split(self, stack: Tensor) -> list[Tensor]:
-        pairs = zip(stack.split(self._sizes), self.weights, strict=True)
-        return [slot if slot.ndim == weight.ndim else slot.view_as(weight) for slot, weight in pairs]
+        if self._plain:
+            return list(stack.unbind())
+        pairs = zip(stack.split(self.sizes), self.members, strict=True)
+        return [slot.unflatten(1, (m.blocks.runs, -1)) if m.blocks.runs > 1 else slot for slot, m in pairs]
+
+    def stack(self, tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
+        stack = tensors[0].new_empty(self._shape, dtype=dtype)
+        torch._foreach_copy_(self.split(stack), self.views(tensors))
+        return stack

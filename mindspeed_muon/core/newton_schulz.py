@@ -6,15 +6,15 @@ segment, so the standard iteration is the case in which every segment has one st
 """
 
 from dataclasses import dataclass
-from functools import partial
 from itertools import cycle
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_muon.config import MuonConfig
-from mindspeed_muon.core.coefficients import Coefficients, coefficients
+from mindspeed_muon.core.coefficients import ADAMUON, Coefficients, coefficients
 from mindspeed_muon.core.device import traits
 from mindspeed_muon.core.symmetric import computed_entries, symmetric_product
 
@@ -31,16 +31,19 @@ class NewtonSchulz:
     algorithm: str
     dtype: torch.dtype
     panel_rows: int
+    use_syrk: bool = False
+    norm_margin: tuple[float, float] = (1, 0)  # the input is divided by `first * norm + second`
 
     @classmethod
     def configured(cls, config: MuonConfig, device_type: str) -> "NewtonSchulz":
         device = traits(device_type)
         use_16_bit = device.fast_16_bit and config.fp32_matmul_prec in ("low", "medium")
         return cls(
-            coefficients(config.coefficient_type, config.num_ns_steps),
+            ADAMUON if config.variant == "adamuon" else coefficients(config.coefficient_type, config.num_ns_steps),
             config.ns_algorithm,
             torch.bfloat16 if use_16_bit else torch.float32,
             device.panel_rows,
+            config.use_syrk,
         )
 
     def __call__(self, batch: Tensor, group: dist.ProcessGroup | None = None, sharded_axis: int = 1) -> Tensor:
@@ -54,10 +57,11 @@ class NewtonSchulz:
         segments = self.segments(short, long * (group.size() if group else 1))
         # bf16 has too few digits for the Gram form: its largest singular value can pass 1,000.
         is_gram = len(segments) < len(self.coefficients)
-        x = _normalize(batch, group).to(torch.float16 if is_gram and self.dtype == torch.bfloat16 else self.dtype)
+        x = _normalize(batch, group, *self.norm_margin)
+        x = x.to(torch.float16 if is_gram and self.dtype == torch.bfloat16 else self.dtype)
         for segment in segments:
             wide = x.mT if tall else x
-            gram = symmetric_product(wide, wide.mT, self.panel_rows)
+            gram = self._product(wide, wide.mT)
             if group:
                 gram = gram.to(batch.dtype)
                 dist.all_reduce(gram, group=group)
@@ -70,7 +74,7 @@ class NewtonSchulz:
 
     def _polynomial(self, gram: Tensor, segment: Coefficients) -> tuple[Tensor, float]:
         """The product of a segment's steps, as a matrix plus a multiple of the identity."""
-        product = partial(symmetric_product, panel_rows=self.panel_rows)
+        product = self._product
         (a, b, c), *rest = segment
         z = product(gram, gram, addend=gram, beta=b, alpha=c)
         if not rest:
@@ -85,6 +89,13 @@ class NewtonSchulz:
             z = product(gram, gram, addend=gram, beta=b, alpha=c)
             total = product(total, z, addend=total, beta=a)
         return total, 0
+
+    def _product(self, left: Tensor, right: Tensor, **sum_with: Any) -> Tensor:
+        if self.use_syrk:
+            from mindspeed_muon.core import syrk  # needs Triton
+
+            return syrk.symmetric_product(left, right, **sum_with)
+        return symmetric_product(left, right, self.panel_rows, **sum_with)
 
     def segments(self, short: int, long: int) -> list[Coefficients]:
         standard, gram = self._cut((1,)), self._cut(_GRAM_SEGMENT_LENGTHS)
@@ -109,11 +120,13 @@ class NewtonSchulz:
         return segments
 
 
-def _normalize(batch: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+def _normalize(batch: Tensor, group: dist.ProcessGroup | None, factor: float, floor: float) -> Tensor:
     """Scale each matrix to a Frobenius norm of 1, in place. A zero matrix stays zero."""
     peak, norm = _divide_by_peak(batch)
     if group is None:
-        return batch.div_(norm.clamp_min_(1))
+        norm.clamp_min_(1)
+        return batch.div_(norm if (factor, floor) == (1, 0) else factor * norm + floor / peak)
+    assert (factor, floor) == (1, 0), "no sharded rule has a margin"
     # Each rank fills its own column, so one sum brings every shard's norm to all.
     norms = batch.new_zeros(len(batch), 1, group.size())
     norms[:, :, group.rank()] = (peak * norm)[:, :, 0]

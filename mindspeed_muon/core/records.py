@@ -1,7 +1,9 @@
 """A parameter described as data. Planning, batching and the update all read these records and nothing else."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from torch import Tensor
 
@@ -22,6 +24,7 @@ class Blocks:
     runs: int = 1
     offset: int = 0
     input_first: bool = False
+    whole: bool = False  # tensor parallelism deals these matrices out, as it does heads, and cuts none of them
 
     def view(self, tensor: Tensor) -> Tensor:
         """The matrices as they lie in memory: [count, rows, columns], or [count, runs, rows / runs, columns]."""
@@ -50,8 +53,28 @@ def whole_matrix(name: str, outputs: int, inputs: int, tp_axis: int | None = Non
     return Record(name, (outputs, inputs), (Blocks(outputs, inputs),), tp_axis, expert)
 
 
-def qkv_blocks(query_groups: int, heads_per_group: int, head_size: int, inputs: int) -> tuple[Blocks, ...]:
-    """Q, K and V of a fused weight that holds, for each query group, its Q heads, one K head and one V head."""
-    query = heads_per_group * head_size
-    parts = ((0, query), (query, head_size), (query + head_size, head_size))
-    return tuple(Blocks(query_groups * rows, inputs, runs=query_groups, offset=offset) for offset, rows in parts)
+def interleaved_blocks(groups: int, parts: Sequence[int], inputs: int, per_group: bool = False) -> tuple[Blocks, ...]:
+    """For a weight that holds, for each group in turn, `parts[0]` rows of one matrix, `parts[1]` of the next..."""
+    places = zip(parts, accumulate(parts, initial=0), strict=False)
+    if per_group:
+        return tuple(Blocks(rows, inputs, count=groups, offset=offset, whole=True) for rows, offset in places)
+    return tuple(Blocks(groups * rows, inputs, runs=groups, offset=offset) for rows, offset in places)
+
+
+def qkv_blocks(
+    query_groups: int, heads_per_group: int, head_size: int, inputs: int, per_head: bool = False
+) -> tuple[Blocks, ...]:
+    """Each query group has its Q heads, one K head and one V head."""
+    queries = [head_size] * heads_per_group if per_head else [heads_per_group * head_size]
+    return interleaved_blocks(query_groups, [*queries, head_size, head_size], inputs, per_head)
+
+
+def latent_blocks(heads: int, parts: Sequence[int], inputs: int, by_part: bool, per_head: bool) -> tuple[Blocks, ...]:
+    """Each head of an MLA up-projection has two parts: Q and rotary Q, or K and V."""
+    return interleaved_blocks(heads, parts if by_part else [sum(parts)], inputs, per_head)
+
+
+def gate_and_up(fused: Blocks) -> tuple[Blocks, ...]:
+    """On every tensor-parallel rank, the first half of the outputs is the gate."""
+    half = fused.outputs // 2
+    return replace(fused, outputs=half), replace(fused, outputs=half, offset=half)

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.core.coefficients import coefficients
-from mindspeed_muon.core.muon import update_scale
 from mindspeed_muon.core.records import Record
+from mindspeed_muon.core.rule import update_scale
 
 
 def orthogonalize(matrix: Tensor, config: MuonConfig, dtype: torch.dtype) -> Tensor:

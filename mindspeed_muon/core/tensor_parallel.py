@@ -1,17 +1,18 @@
 """Newton-Schulz on matrices that are sharded over a tensor-parallel group."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_muon.core.batching import Kind, Method
-from mindspeed_muon.core.newton_schulz import NewtonSchulz
+
+Iteration = Callable[..., Tensor]  # as NewtonSchulz.__call__
 
 
 def orthogonalize_round(
-    stacks: Sequence[Tensor], kinds: Sequence[Kind], iteration: NewtonSchulz, group: dist.ProcessGroup | None
+    stacks: Sequence[Tensor], kinds: Sequence[Kind], iteration: Iteration, group: dist.ProcessGroup | None
 ) -> list[Tensor]:
     """This rank's shard of the result for each stack of one round. The stacks are used as scratch."""
     if kinds[0].method is Method.LOCAL:
@@ -23,7 +24,7 @@ def orthogonalize_round(
 
 
 def _exchange(
-    stacks: Sequence[Tensor], kinds: Sequence[Kind], iteration: NewtonSchulz, group: dist.ProcessGroup
+    stacks: Sequence[Tensor], kinds: Sequence[Kind], iteration: Iteration, group: dist.ProcessGroup
 ) -> list[Tensor]:
     """Rank `i` receives every shard of stack `i`, orthogonalises the whole matrices and returns the shards.
 

@@ -1,5 +1,6 @@
 """The part of each parameter that this rank owns, with its fp32 master and its state."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -8,17 +9,13 @@ from torch import Tensor
 from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.core.ownership import Share
 from mindspeed_muon.core.records import Record
+from mindspeed_muon.core.rule import NEURON_MOMENT, Rule
+from mindspeed_muon.core.variants import collect_neurons, spread_neurons
 from mindspeed_muon.mcore.parameter_groups import GroupKey
 from mindspeed_muon.mcore.routing import Routed
 from mindspeed_muon.mcore.topology import Topology
 
 MASTER = "fp32_param"
-
-
-def state_names(record: Record, config: MuonConfig) -> tuple[str, ...]:
-    if record.blocks:
-        return ("momentum_buffer",)
-    return ("exp_avg", "exp_avg_sq") if config.scalar_optimizer == "adam" else ("exp_avg",)
 
 
 @dataclass(eq=False)
@@ -27,6 +24,7 @@ class Holding:
     share: Share
     # Whether this rank speaks for these elements among the data-parallel ranks that hold them.
     speaks: bool
+    rule: Rule
     weight: Tensor = field(init=False)
     master: Tensor = field(init=False)
     state: dict[str, Tensor] = field(default_factory=dict)
@@ -51,14 +49,24 @@ class Holding:
         return self.weight.dtype != torch.float32
 
     def allocate_state(self, config: MuonConfig) -> "Holding":
-        self.state.update({name: torch.zeros_like(self.master) for name in state_names(self.record, config)})
+        names = ("exp_avg", "exp_avg_sq") if config.scalar_optimizer == "adam" else ("exp_avg",)
+        shapes = self.rule.state_shapes(self.record) if self.record.blocks else dict.fromkeys(names, self.master.shape)
+        self.state.update({name: self.master.new_zeros(shape) for name, shape in shapes.items()})
         return self
 
     def tensors(self) -> dict[str, Tensor]:
-        return {MASTER: self.master.detach(), **self.state}
+        """Master and state, all in the master's shape. After writing to them, hand them to `take_back`."""
+        tensors = {MASTER: self.master.detach(), **self.state}
+        if NEURON_MOMENT in tensors:
+            tensors[NEURON_MOMENT] = spread_neurons(self.rule, self.record, self.state[NEURON_MOMENT])
+        return tensors
+
+    def take_back(self, tensors: dict[str, Tensor]) -> None:
+        if NEURON_MOMENT in tensors:
+            collect_neurons(self.rule, self.record, self.state[NEURON_MOMENT], tensors[NEURON_MOMENT])
 
     def state_bytes(self) -> int:
-        return 4 * self.master.numel() * (len(self.state) + self.has_own_master)
+        return sum(tensor.nbytes for tensor in self.state.values()) + self.master.nbytes * self.has_own_master
 
     def gradient(self) -> Tensor:
         return self._rows(self.routed.parameter.main_grad).float()  # type: ignore[attr-defined]
@@ -70,7 +78,7 @@ class Holding:
         return tensor[self.share.start // width : self.share.stop // width]
 
 
-@dataclass(frozen=True)
+@dataclass
 class RankState:
     """Everything that the optimizer knows and holds on this rank."""
 
@@ -79,3 +87,5 @@ class RankState:
     trainable: dict[Routed, GroupKey]
     frozen: list[Routed]
     holdings: list[Holding]
+    rules: Sequence[Rule]  # for dense and for expert matrices
+    steps: int = 0

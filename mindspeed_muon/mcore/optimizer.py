@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from torch import Tensor
 from mindspeed_muon.mcore.buckets import WeightSync
 from mindspeed_muon.mcore.checkpoint import local, sharded
 from mindspeed_muon.mcore.holdings import RankState
+from mindspeed_muon.mcore.monitor import Monitor
+from mindspeed_muon.mcore.qk_clip import LogitProbe, QKClip
 from mindspeed_muon.mcore.statistics import global_norm, global_zero_count
 from mindspeed_muon.mcore.update import OwnedUpdate
 
@@ -20,7 +22,13 @@ class MuonOptimizer(MegatronOptimizer):
     is_stub_optimizer = False  # a rank that owns nothing still takes part in every collective
 
     def __init__(
-        self, update: OwnedUpdate, config: Any, owned: RankState, syncs: Sequence[WeightSync], chunks: Sequence[Any]
+        self,
+        update: OwnedUpdate,
+        config: Any,
+        owned: RankState,
+        syncs: Sequence[WeightSync],
+        probe: LogitProbe,
+        chunks: Sequence[Any],
     ) -> None:
         super().__init__(update, config)
         self.owned, self.model_chunks, self._syncs = owned, list(chunks), syncs
@@ -29,14 +37,22 @@ class MuonOptimizer(MegatronOptimizer):
         self._loss_scale_tensor = torch.full((1,), self._loss_scale, dtype=torch.float32, device=self._device)
         self._masters = [holding.master for holding in owned.holdings if holding.has_own_master]
         self._weights = [holding.weight for holding in owned.holdings if holding.has_own_master]
+        self._probe = probe
+        self._qk_clip = QKClip(probe.layers, owned.config, owned.holdings) if owned.config.qk_clip else None
+        self._monitor: Monitor | None = None
+        self.metrics: dict[str, float] = {}  # of the last step, if --muon-log-interval made it a logged one
+        self._restart_probe()
 
     @torch.no_grad()
     def step(self) -> tuple[bool, float | None, int | None]:
         """Returns whether the step was taken, the gradient's norm before clipping, and its number of zeros."""
+        self.metrics = {}
+        self._monitor = Monitor(self.owned.holdings, self._device) if self._logs_next_step() else None
         self.prepare_grads()
         with self._timed("optimizer-clip-main-grad"):
             norm = self.clip_grad_norm(self.config.clip_grad)
         if not math.isfinite(norm):
+            self._restart_probe()
             return False, None, None
         with self._timed("optimizer-count-zeros"):
             zeros = self.count_zeros() if self.config.log_num_zeros_in_grad else None
@@ -60,10 +76,29 @@ class MuonOptimizer(MegatronOptimizer):
     @torch.no_grad()
     def step_with_ready_grads(self) -> bool:
         self.finish_weight_sync()  # a broadcast in flight still reads the old weights
+        clips, monitor = self._clips_next_step(), self._monitor
+        maxima = self._probe.maxima(self._device) if clips or monitor else []
+        self.optimizer.watch = monitor.watching if monitor else None
         with self._timed("optimizer-inner-step"):
             self.optimizer.step()
+            if self._qk_clip and clips:
+                self._qk_clip.apply(maxima)
         self._publish_masters()
+        if monitor:
+            self.metrics, self._monitor, self.optimizer.watch = monitor.metrics(maxima), None, None
+        self.owned.steps += 1
+        self._restart_probe()
         return True
+
+    def _clips_next_step(self) -> bool:
+        return self.owned.config.qk_clip and (self.owned.steps + 1) % self.owned.config.qk_clip_interval == 0
+
+    def _logs_next_step(self) -> bool:
+        interval = self.owned.config.log_interval
+        return interval > 0 and (self.owned.steps + 1) % interval == 0
+
+    def _restart_probe(self) -> None:
+        self._probe.restart(on=self._clips_next_step() or self._logs_next_step())
 
     def _publish_masters(self) -> None:
         with self._timed("optimizer-copy-main-to-model-params"):
@@ -110,6 +145,7 @@ class MuonOptimizer(MegatronOptimizer):
         """The gradients themselves live in DDP's buffers, which `zero_grad_buffer` clears."""
         for holding in self.owned.holdings:
             holding.master.grad = None
+        self._restart_probe()
 
     def get_loss_scale(self) -> Tensor:
         return self._loss_scale_tensor
@@ -135,6 +171,7 @@ class MuonOptimizer(MegatronOptimizer):
         self.finish_weight_sync()
         local.restore(self.owned, sharded.to_local(state_dict) if sharded.is_sharded(state_dict) else state_dict)
         self.optimizer.bind_rules()
+        self._restart_probe()
         # An fp32 run may just have taken finer weights from a bf16 run's masters, on their owners only.
         self._publish_masters()
         self.finish_weight_sync()
@@ -144,6 +181,7 @@ class MuonOptimizer(MegatronOptimizer):
         timers = self.config.timers
         if timers is not None:
             timers(name, log_level=1).start(barrier=self.config.barrier_with_L1_time)
-        yield
+        with self._monitor.phase(name.removeprefix("optimizer-")) if self._monitor else nullcontext():
+            yield
         if timers is not None:
             timers(name).stop()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from megatron.core import parallel_state
 from torch import nn
 
+from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.mcore.routing import Routed
 
 Condition = Callable[[str, nn.Parameter], bool]
@@ -23,14 +24,14 @@ class GroupKey(NamedTuple):
 @dataclass(frozen=True)
 class Grouping:
     host_config: Any
-    apply_wd_to_qk_layernorm: bool
+    muon: MuonConfig
     no_weight_decay_cond: Condition | None
     scale_lr_cond: Condition | None
     lr_mult: float
 
     def key(self, routed: Routed) -> GroupKey:
         name, parameter = routed.host_name, routed.parameter
-        if self.apply_wd_to_qk_layernorm and ("q_layernorm." in name or "k_layernorm." in name):
+        if self.muon.apply_wd_to_qk_layernorm and ("q_layernorm." in name or "k_layernorm." in name):
             decays = True
         elif self.no_weight_decay_cond is not None:
             decays = not self.no_weight_decay_cond(name, parameter)
@@ -60,9 +61,10 @@ class Grouping:
         config = self.host_config
         settings = {**key._asdict(), "weight_decay": config.weight_decay * key.wd_mult}
         if key.is_decoupled_lr:
-            settings["max_lr"] = config.decoupled_lr
-            minimum = config.min_lr if config.decoupled_min_lr is None else config.decoupled_min_lr
-            if minimum is not None:
-                settings["min_lr"] = minimum
-        peak = config.decoupled_lr if key.is_decoupled_lr else config.lr
-        return {**settings, "lr": (peak or 0.0) * key.lr_mult}
+            least = config.min_lr if config.decoupled_min_lr is None else config.decoupled_min_lr
+            settings.update(max_lr=config.decoupled_lr, min_lr=least or 0.0)
+        elif key.is_matrix and self.muon.lr is not None:
+            settings.update(
+                max_lr=self.muon.lr, min_lr=config.min_lr * self.muon.lr / config.lr if config.min_lr else 0.0
+            )
+        return {**settings, "lr": (settings.get("max_lr", config.lr) or 0.0) * key.lr_mult}

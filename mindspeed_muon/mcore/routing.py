@@ -1,15 +1,19 @@
 """Turns each parameter of a Megatron model into a record: its rule, its blocks and how it is sharded."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from fnmatch import fnmatchcase
+from typing import Any, cast
 
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from torch import nn
 
-from mindspeed_muon.config import MuonConfig
-from mindspeed_muon.core.records import INPUTS, OUTPUTS, Blocks, Record, qkv_blocks
+from mindspeed_muon.config import MuonConfig, flag
+from mindspeed_muon.core.records import INPUTS, OUTPUTS, Blocks, Record, gate_and_up, latent_blocks, qkv_blocks
 from mindspeed_muon.mcore.topology import Topology
+
+_UNKNOWN_AXIS = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,56 +21,81 @@ class Routed:
     record: Record
     parameter: nn.Parameter
     host_name: str  # with the wrappers' prefixes, as Megatron passes it to the factory's conditions
+    global_name: str  # the same in every layout: layers are numbered through the model, and experts not at all
     primary: bool  # false for a copy on another TP rank or pipeline stage, which statistics must not count
 
 
-def route(chunks: Sequence[Any], config: MuonConfig, topology: Topology) -> list[Routed]:
-    """Every parameter, frozen ones too, in the model's order."""
-    routed = []
+def route(chunks: Sequence[Any], config: MuonConfig, topology: Topology) -> tuple[list[Routed], set[str]]:
+    """Every parameter, frozen ones too, in the model's order. Also the recipes and patterns that changed any."""
+    routed, used = [], set()
     for index, chunk in enumerate(chunks):
-        for host_name, module, parameter in _parameters(chunk):
-            name = host_name
-            while name.startswith("module."):
-                name = name.removeprefix("module.")
-            site = _Site(f"model{index}.{name}" if len(chunks) > 1 else name, module, parameter, chunk.config)
-            record = site.record(config)
+        for host_name, parameter in chunk.named_parameters():
+            site = _Site(chunk, host_name, f"model{index}." if len(chunks) > 1 else "", config)
+            record = site.record()
             if parameter.requires_grad:
                 _check(site, record, config, topology)
+                used |= site.used
             distinct = record.tp_axis is not None or topology.tp_group(record).rank() == 0
-            routed.append(Routed(record, parameter, host_name, distinct and not getattr(parameter, "shared", False)))
-    return routed
+            primary = distinct and not getattr(parameter, "shared", False)
+            routed.append(Routed(record, parameter, host_name, site.global_name, primary))
+    return routed, used
 
 
-def _parameters(chunk: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Parameter]]:
-    for name, parameter in chunk.named_parameters():
-        yield name, chunk.get_submodule(name.rpartition(".")[0]), parameter
+def requests(config: MuonConfig) -> dict[str, str]:
+    """What `route` must have used on some rank, and what it means if none has."""
+    asked = {
+        "split_glu": "no trainable matrix is the linear_fc1 of a gated MLP",
+        "split_per_head": "no trainable matrix is a fused QKV weight or an MLA up-projection",
+        "split_mla": "no trainable matrix is an MLA up-projection",
+    }
+    found = {flag(field): meaning for field, meaning in asked.items() if getattr(config, field)}
+    example = "no trainable matrix has such a name; a pattern spans all of it, as '*.router.weight' does"
+    for field in ("exclude", "include"):
+        found |= {f"{flag(field)} {pattern!r}": example for pattern in getattr(config, field)}
+    return found
 
 
 class _Site:
     """A parameter in its place in the model."""
 
-    def __init__(self, name: str, module: nn.Module, parameter: nn.Parameter, model_config: Any) -> None:
-        self.name, self.module, self.parameter = name, module, parameter
-        self.shape = tuple(parameter.shape)
+    def __init__(self, chunk: Any, host_name: str, prefix: str, config: MuonConfig) -> None:
+        name = re.sub(r"^(module\.)+", "", host_name)
+        self.name, self.config, self.used = prefix + name, config, set[str]()
+        self.parameter, self.global_name = chunk.get_parameter(host_name), _global_name(chunk, host_name)
+        self.module = module = chunk.get_submodule(host_name.rpartition(".")[0])
+        self.shape = tuple(self.parameter.shape)
         # A module's own config comes first: layers may differ, and a vision tower has heads of its own.
-        self.model_config = getattr(module, "config", model_config)
+        self.model_config = getattr(module, "config", chunk.config)
         *self.path, self.leaf = name.split(".")
         self.is_bias = self.leaf.rstrip("0123456789") == "bias"
         self.is_fused_experts = self.leaf in ("weight1", "weight2") and hasattr(module, "num_local_experts")
         self.in_experts = self.is_fused_experts or "experts" in self.path or "local_experts" in self.path
 
-    def record(self, config: MuonConfig) -> Record:
+    def record(self) -> Record:
         embedding = self._is_embedding()
-        blocks = () if embedding or self.is_bias else self._blocks(config)
+        matrix = len(self.shape) == 2 or (len(self.shape) == 3 and self.in_experts)
+        excluded, included = (matrix and self._matches(field) for field in ("exclude", "include"))
+        by_default = matrix and not (embedding or self.is_bias)
+        blocks = self._split(self._matrices()) if included or (by_default and not excluded) else ()
+        tied = getattr(self.parameter, "shared_embedding", False) and bool(blocks)
         return Record(
             name=self.name,
             shape=self.shape,
             blocks=blocks,
             tp_axis=self._tp_axis(blocks),
             expert=not getattr(self.parameter, "allreduce", True),
-            embedding=embedding,
-            cross_stage=getattr(self.parameter, "pipeline_parallel", False),
+            embedding=embedding and not blocks,
+            cross_stage=tied or getattr(self.parameter, "pipeline_parallel", False),
         )
+
+    def _matches(self, field: str) -> bool:
+        patterns = [pattern for pattern in getattr(self.config, field) if fnmatchcase(self.global_name, pattern)]
+        self.used.update(f"{flag(field)} {pattern!r}" for pattern in patterns)
+        return bool(patterns)
+
+    def _wants(self, field: str) -> bool:
+        self.used.add(flag(field))
+        return bool(getattr(self.config, field))
 
     def _is_embedding(self) -> bool:
         """Megatron's own tag misses position embeddings, and the copy of the embedding on an MTP stage."""
@@ -82,28 +111,37 @@ class _Site:
             return "linear_fc" + self.leaf[-1]
         return self.path[-1] if self.in_experts and self.path[-1] in ("linear_fc1", "linear_fc2") else None
 
-    def _blocks(self, config: MuonConfig) -> tuple[Blocks, ...]:
-        if self.is_fused_experts and len(self.shape) == 2:
-            return (self._fused_expert_blocks(),)
-        if self.in_experts and len(self.shape) == 3:
-            return (self._stacked_expert_blocks(),)
-        if len(self.shape) != 2:
-            return ()
-        if config.split_qkv and self.name.endswith("linear_qkv.weight"):
-            return self._qkv_blocks()
-        return (Blocks(outputs=self.shape[0], inputs=self.shape[1]),)
+    def _matrices(self) -> Blocks:
+        if len(self.shape) == 3:
+            return self._stacked_expert_blocks()
+        return self._fused_expert_blocks() if self.is_fused_experts else Blocks(self.shape[0], self.shape[1])
 
-    def _qkv_blocks(self) -> tuple[Blocks, ...]:
-        model = self.model_config
-        heads_per_group = model.num_attention_heads // model.num_query_groups
-        groups = model.num_query_groups // model.tensor_model_parallel_size
-        expected = groups * (heads_per_group + 2) * model.kv_channels
-        if self.shape[0] != expected:
-            raise ValueError(
-                f"{self.name} has {self.shape[0]} rows, but {groups} query groups of {heads_per_group} + 2 heads of "
-                f"size {model.kv_channels} need {expected}; add --muon-no-split-qkv to treat it as one matrix"
-            )
-        return qkv_blocks(groups, heads_per_group, model.kv_channels, self.shape[1])
+    def _split(self, fused: Blocks) -> tuple[Blocks, ...]:
+        model, layer = self.model_config, self._expert_layer() or "".join(self.path[-1:])
+        if self.leaf.rstrip("0123456789") != "weight":
+            return (fused,)
+        if layer == "linear_fc1" and model.gated_linear_unit and self._wants("split_glu"):
+            self._require_rows(fused, fused.outputs // 2 * 2, "gate and up", "remove --muon-split-glu")
+            return gate_and_up(fused)
+        if layer == "linear_qkv" and self.config.split_qkv:
+            heads_per_group = model.num_attention_heads // model.num_query_groups
+            groups = model.num_query_groups // model.tensor_model_parallel_size
+            layout = f"{groups} query groups of {heads_per_group} + 2 heads of size {model.kv_channels}"
+            rows = groups * (heads_per_group + 2) * model.kv_channels
+            self._require_rows(fused, rows, layout, "add --muon-no-split-qkv to treat it as one matrix")
+            return qkv_blocks(groups, heads_per_group, model.kv_channels, fused.inputs, self._wants("split_per_head"))
+        if layer in ("linear_q_proj", "linear_q_up_proj", "linear_kv_up_proj") and model.multi_latent_attention:
+            by_part, per_head = self._wants("split_mla"), self._wants("split_per_head")
+            if by_part or per_head:
+                heads = model.num_attention_heads // model.tensor_model_parallel_size
+                parts = model.qk_head_dim, model.v_head_dim if "kv" in layer else model.qk_pos_emb_head_dim
+                self._require_rows(fused, heads * sum(parts), f"{heads} heads of {parts} rows", "leave it unsplit")
+                return latent_blocks(heads, parts, fused.inputs, by_part, per_head)
+        return (fused,)
+
+    def _require_rows(self, fused: Blocks, rows: int, layout: str, way_out: str) -> None:
+        if fused.outputs != rows and self.parameter.requires_grad:
+            raise ValueError(f"{self.name} has {fused.outputs} rows, but {layout} need {rows}; {way_out}")
 
     def _fused_expert_blocks(self) -> Blocks:
         """GroupedMLP views weight1 as [experts, hidden, -1] and weight2 as [experts, -1, hidden]."""
@@ -145,7 +183,19 @@ class _Site:
         return _UNKNOWN_AXIS if axis < 0 else axis ^ blocks[0].input_first
 
 
-_UNKNOWN_AXIS = -1
+def _global_name(chunk: nn.Module, host_name: str) -> str:
+    if getattr(chunk.get_parameter(host_name), "shared_embedding", False):
+        return "embedding.word_embeddings.weight"  # on whichever stage it stands
+    *path, leaf = host_name.split(".")
+    module, parts = chunk, []
+    for previous, child in zip(["", *path], path, strict=False):
+        module = module.get_submodule(child)
+        if previous == "layers" and hasattr(module, "layer_number"):
+            parts.append(str(cast(int, module.layer_number) - 1))
+        elif "local_experts" not in (previous, child) and (parts or child != "module"):
+            parts.append(child)
+    numbered_by_expert = "experts" in parts[:-1]
+    return ".".join([*parts, leaf.rstrip("0123456789") if numbered_by_expert else leaf])
 
 
 def _check(site: _Site, record: Record, config: MuonConfig, topology: Topology) -> None:

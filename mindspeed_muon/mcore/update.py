@@ -11,11 +11,12 @@ from torch import Tensor
 from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.core.batching import scratch_bytes
 from mindspeed_muon.core.lion import lion_step
-from mindspeed_muon.core.muon import MuonUpdate
+from mindspeed_muon.core.muon import MuonUpdate, Rates
+from mindspeed_muon.core.tensor_parallel import Iteration
 from mindspeed_muon.mcore.holdings import Holding
 from mindspeed_muon.mcore.topology import Topology
 
-Rule = Callable[[Sequence[Tensor], float, float], None]  # gradients, learning rate, weight decay
+Step = Callable[[Sequence[Tensor], float, float], None]  # gradients, learning rate, weight decay
 
 
 class OwnedUpdate(torch.optim.Optimizer):
@@ -30,17 +31,24 @@ class OwnedUpdate(torch.optim.Optimizer):
         self._config, self._host_config, self._topology = config, host_config, topology
         self._held = [held for _, held in groups]
         self.state.update({holding.master: holding.state for held in self._held for holding in held})
+        self.watch: Callable[[Iteration], Iteration] | None = None
         self.bind_rules()
 
     def bind_rules(self) -> None:
         """Call again after changing a holding's step count, of which the host's Adam keeps its own copy."""
         self._rules = [self._rule(held) if held else None for held in self._held]
 
-    def _rule(self, held: list[Holding]) -> Rule:
+    def _rule(self, held: list[Holding]) -> Step:
         config, masters = self._config, [holding.master for holding in held]
         if held[0].record.blocks:
-            records, momenta = [h.record for h in held], [h.state["momentum_buffer"] for h in held]
-            return MuonUpdate(config, records, masters, momenta, self._topology.tp_group(records[0])).step
+            update = MuonUpdate(held[0].rule, [h.record for h in held], self._topology.tp_group(held[0].record))
+            states = [holding.state for holding in held]
+
+            def step_matrices(gradients: Sequence[Tensor], lr: float, weight_decay: float) -> None:
+                watched = self.watch(update.rule.batcher.iteration) if self.watch else None
+                update.step(masters, gradients, states, Rates(lr, weight_decay, config.momentum, config.beta2), watched)
+
+            return step_matrices
         if config.scalar_optimizer == "adam":
             return _HostAdam(held, self._host_config).step
         momenta = [holding.state["exp_avg"] for holding in held]

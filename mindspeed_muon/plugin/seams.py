@@ -8,6 +8,7 @@ from mindspeed_muon.plugin import checkpointing, factory, training
 
 _TRAINING_SEAMS: dict[str, Callable[..., Any]] = {
     "megatron.training.training.should_disable_forward_pre_hook": training.should_disable_forward_pre_hook_wrapper,
+    "megatron.training.training.train_step": training.train_step_wrapper,
     "megatron.training.utils.calc_params_l2_norm": training.calc_params_l2_norm_wrapper,
     "megatron.training.checkpointing.save_checkpoint": checkpointing.save_checkpoint_wrapper,
     "megatron.training.checkpointing.load_checkpoint": checkpointing.load_checkpoint_wrapper,

@@ -5,8 +5,9 @@ from mindspeed_muon import MuonConfig
 from mindspeed_muon.core import reference
 from mindspeed_muon.core.batching import Batcher
 from mindspeed_muon.core.lion import lion_step
-from mindspeed_muon.core.muon import MuonUpdate
+from mindspeed_muon.core.muon import MuonUpdate, Rates
 from mindspeed_muon.core.records import Blocks, Record, qkv_blocks, whole_matrix
+from mindspeed_muon.core.rule import Rule
 from tests.support import formulas
 
 RECORDS = [
@@ -38,10 +39,11 @@ def zeros(records):
 def test_the_tuned_path_equals_the_reference_and_leaves_gradients_alone(settings):
     config, start = MuonConfig(**settings), tensors(RECORDS, 0)
     tuned, plain, momenta = tensors(RECORDS, 0), tensors(RECORDS, 0), zeros(RECORDS)
-    update = MuonUpdate(config, RECORDS, tuned, zeros(RECORDS))
+    update = MuonUpdate(Rule.configured(config, "cpu"), RECORDS)
+    states = update.new_states("cpu")
     for step in (1, 2, 3):
         gradients = tensors(RECORDS, step)
-        update.step(gradients, 0.1, 0.01)
+        update.step(tuned, gradients, states, Rates(0.1, 0.01, config.momentum))
         torch.testing.assert_close(gradients, tensors(RECORDS, step), rtol=0, atol=0)
         for parameter in zip(RECORDS, plain, momenta, gradients, strict=True):
             reference.step(config, *parameter, 0.1, 0.01)
@@ -63,11 +65,11 @@ def test_the_reference_follows_the_formula(settings, shape):
 
 
 def test_the_buffer_is_the_plain_moving_average_although_the_iteration_has_its_dtype():
-    momenta = zeros(RECORDS)
-    update = MuonUpdate(MuonConfig(momentum=0.9), RECORDS, zeros(RECORDS), momenta)
-    first, second = tensors(RECORDS, 1), tensors(RECORDS, 2)
-    update.step(first, 0.1, 0)
-    update.step(second, 0.1, 0)
+    update = MuonUpdate(Rule.configured(MuonConfig(), "cpu"), RECORDS)
+    first, second, states = tensors(RECORDS, 1), tensors(RECORDS, 2), update.new_states("cpu")
+    for gradients in (first, second):
+        update.step(zeros(RECORDS), gradients, states, Rates(0.1, momentum=0.9))
+    momenta = [state["momentum_buffer"] for state in states]
     torch.testing.assert_close(momenta, [0.09 * a + 0.1 * b for a, b in zip(first, second, strict=True)])
 
 

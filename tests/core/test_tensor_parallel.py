@@ -4,8 +4,9 @@ import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
 from mindspeed_muon import MuonConfig
-from mindspeed_muon.core.muon import MuonUpdate
+from mindspeed_muon.core.muon import MuonUpdate, Rates
 from mindspeed_muon.core.records import INPUTS, OUTPUTS, whole_matrix
+from mindspeed_muon.core.rule import Rule
 from tests.support import formulas
 from tests.support.spies import Collectives
 
@@ -24,10 +25,11 @@ def _step(matrices, settings, scale=1):
     wholes = zip(whole_gradients(matrices, scale), matrices, strict=True)
     gradients = [gradient.chunk(size, axis)[rank].contiguous() for gradient, (_, axis) in wholes]
     records = [whole_matrix("w", *shard.shape, axis) for shard, (_, axis) in zip(gradients, matrices, strict=True)]
-    weights, momenta = ([torch.zeros_like(shard) for shard in gradients] for _ in range(2))
-    update = MuonUpdate(MuonConfig(**settings), records, weights, momenta, dist.group.WORLD)
+    weights = [torch.zeros_like(shard) for shard in gradients]
+    update = MuonUpdate(Rule.configured(MuonConfig(**settings), "cpu", size), records, dist.group.WORLD)
+    states = update.new_states("cpu")
     with FlopCounterMode(display=False) as flops, Collectives() as collectives:
-        update.step(gradients, 1, 0)
+        update.step(weights, gradients, states, Rates(lr=1))
     return weights, flops.get_total_flops(), collectives.seen
 
 

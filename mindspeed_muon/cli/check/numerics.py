@@ -10,9 +10,10 @@ from torch import Tensor
 from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.core import reference
 from mindspeed_muon.core.agreement import gather
-from mindspeed_muon.core.muon import MuonUpdate
+from mindspeed_muon.core.muon import MuonUpdate, Rates
 from mindspeed_muon.core.newton_schulz import NewtonSchulz
 from mindspeed_muon.core.records import INPUTS, OUTPUTS, whole_matrix
+from mindspeed_muon.core.rule import Rule
 
 
 def require(faults: list[str]) -> None:
@@ -76,7 +77,8 @@ def sharded(device_type: str) -> str:
     for mode in ("duplicated", "distributed"):
         config = MuonConfig(tp_mode=mode, fp32_matmul_prec="highest")
         weights = [torch.zeros_like(gradient) for gradient in gradients]
-        MuonUpdate(config, records, weights, [weight.clone() for weight in weights], group).step(gradients, 1, 0)
+        update = MuonUpdate(Rule.configured(config, device_type, size), records, group)
+        update.step(weights, gradients, update.new_states(device_type), Rates(lr=1.0))
         for weight, (whole, axis) in zip(weights, cases, strict=True):
             expected = -math.sqrt(max(whole.shape)) * reference.orthogonalize(whole.double(), config, torch.float64)
             if not _error(weight.cpu(), expected.chunk(size, axis)[group.rank()]) < 1e-3:

@@ -12,7 +12,8 @@ from mindspeed_muon.cli.check.training import make_trainer
 from mindspeed_muon.cli.ranks import say
 from mindspeed_muon.config import CHOICES, MuonConfig, flag
 from mindspeed_muon.core.agreement import gather
-from mindspeed_muon.core.muon import MuonUpdate
+from mindspeed_muon.core.muon import MuonUpdate, Rates
+from mindspeed_muon.core.rule import Rule
 
 _CLEAR_GAIN = 1.05  # less than this is noise, and the default stays
 
@@ -23,13 +24,11 @@ def recommend(hidden_size: int, device_type: str) -> None:
     syncs = {mode: trainer.chunks[0].finish_grad_sync for mode, trainer in trainers.items()}
 
     records = [routed.record for routed in trainers["reduce"].optimizer.owned.trainable if routed.record.blocks]
-    weights, momenta, gradients = ([torch.randn(r.shape, device=device_type) for r in records] for _ in range(3))
-    updates: dict[str, Callable[[], object]] = {
-        algorithm: partial(
-            MuonUpdate(MuonConfig(ns_algorithm=algorithm), records, weights, momenta).step, gradients, 0, 0
-        )
-        for algorithm in CHOICES["ns_algorithm"]
-    }
+    weights, gradients = ([torch.randn(record.shape, device=device_type) for record in records] for _ in range(2))
+    updates: dict[str, Callable[[], object]] = {}
+    for algorithm in CHOICES["ns_algorithm"]:
+        update = MuonUpdate(Rule.configured(MuonConfig(ns_algorithm=algorithm), device_type), records)
+        updates[algorithm] = partial(update.step, weights, gradients, update.new_states(device_type), Rates(lr=0.0))
     chosen = [_fastest("grad_sync", syncs, device_type), _fastest("ns_algorithm", updates, device_type)]
     say(f"Flags for this cluster: --optimizer muon --use-distributed-optimizer {' '.join(chosen)}")
 

@@ -74,7 +74,7 @@ def check_unknown(words: list[str]) -> list[str]:
     """Returns the flags that the plan does not use."""
     flags = list(dict.fromkeys(word.partition("=")[0] for word in words if word.startswith("--")))
     for flag in flags:
-        if flag.startswith(("--muon", "--lion")):
+        if flag.startswith(("--muon", "--lion", "--qk-clip")):
             raise ValueError(f"{flag}: no such flag; see mindspeed-muon plan --help")
         if flag.startswith(_NOT_MODELLED):
             raise ValueError(f"{flag} changes the model in a way that the plan cannot follow; remove it for the plan")
@@ -100,6 +100,8 @@ def complete(args: Namespace) -> MuonConfig:
         raise ValueError(f"--moe-layer-freq lists {len(args.moe_layer_freq)} layers, not {args.num_layers}")
     args.stage_layers = _stage_layers(args)
 
+    if args.muon_exclude or args.muon_include:
+        raise ValueError("--muon-exclude and --muon-include go by names, which the plan does not model; remove them")
     if args.optimizer in ("adam", "sgd"):
         args.optimizer = "muon"
     feature = MuonOptimizerFeature()

@@ -15,6 +15,7 @@ from mindspeed_muon.core.batching import Batch, Batcher, Method
 from mindspeed_muon.core.layout import WEIGHT_ALIGNMENT, lay_out
 from mindspeed_muon.core.ownership import Share, plan_ownership
 from mindspeed_muon.core.records import Record
+from mindspeed_muon.core.rule import Rule
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def rank_costs(args: Namespace, config: MuonConfig) -> list[RankCosts]:
     # Megatron numbers a stage's ranks TP first, then CP and DP; and for experts expert-TP, EP, expert-DP.
     strides = tp_sizes[DENSE], tp_sizes[EXPERT] * args.expert_model_parallel_size
     replicas = Replicas(frozenset((rank // strides[DENSE], rank // strides[EXPERT]) for rank in range(per_stage)))
-    batchers = [Batcher.configured(config, args.device, size) for size in tp_sizes]
+    rules = [Rule.configured(config, args.device, size) for size in tp_sizes]
     statistics = _all_reduce(4, args.world_size)
     if args.log_num_zeros_in_grad:
         statistics += _all_reduce(8, args.world_size)
@@ -52,10 +53,10 @@ def rank_costs(args: Namespace, config: MuonConfig) -> list[RankCosts]:
         chunks = Shapes(args, config).stage(stage)
         records = [record for chunk in chunks for record in chunk]
         owners = replicas if config.layer_wise else Replicas.dense(1)
-        plan = plan_ownership(records, lambda record: batchers[record.expert].cost(record), owners)
+        plan = plan_ownership(records, lambda record: rules[record.expert].batcher.cost(record), owners)
         bucket_size = _bucket_size(args, records) if stage == 0 else None
         sides = [
-            _Side(args, config, batchers[side], replicas.size(side), list(_buckets(chunks, plan, side, bucket_size)))
+            _Side(args, config, rules[side], replicas.size(side), list(_buckets(chunks, plan, side, bucket_size)))
             for side in (DENSE, EXPERT)
         ]
         for rank in range(per_stage):
@@ -102,10 +103,8 @@ def _buckets(
 class _Side:
     """The dense or the expert parameters of one stage."""
 
-    def __init__(
-        self, args: Namespace, config: MuonConfig, batcher: Batcher, ranks: int, buckets: list[_Bucket]
-    ) -> None:
-        self._config, self._batcher, self._ranks = config, batcher, ranks
+    def __init__(self, args: Namespace, config: MuonConfig, rule: Rule, ranks: int, buckets: list[_Bucket]) -> None:
+        self._config, self._rule, self._ranks = config, rule, ranks
         self._master_bytes, self._weight_bytes = (4, 2) if args.bf16 else (0, 4)
         self._gradient_bytes = 2 if args.bf16 and args.grad_reduce_in_bf16 else 4
         self._bucket_sizes = [sum(record.numel for record, _ in bucket) for bucket in buckets]
@@ -138,11 +137,15 @@ class _Side:
     def _local_costs(self, owned: list[tuple[Record, int]]) -> list[Costs]:
         """State, Newton-Schulz and its traffic, for each tensor-parallel rank."""
         scalar_bytes = 8 if self._config.scalar_optimizer == "adam" else 4
-        state = sum(numel * (self._master_bytes + (4 if record.blocks else scalar_bytes)) for record, numel in owned)
-        rounds = self._batcher.rounds([record for record, _ in owned])
+        state = 0
+        for record, numel in owned:
+            matrix_bytes = 4 * sum(map(prod, self._rule.state_shapes(record).values()))
+            state += numel * self._master_bytes + (matrix_bytes if record.blocks else numel * scalar_bytes)
+        rounds = self._rule.batcher.rounds([record for record, _ in owned])
+        shared = sum((_normalization(self._rule, batch) for batches in rounds for batch in batches), Costs(state))
         return [
-            sum((_round(self._batcher, batches, tp_rank) for batches in rounds), Costs(state_bytes=state))
-            for tp_rank in range(self._batcher.tp_size)
+            sum((_round(self._rule.batcher, batches, tp_rank) for batches in rounds), shared)
+            for tp_rank in range(self._rule.batcher.tp_size)
         ]
 
     def _adamw(self) -> Costs:
@@ -171,6 +174,15 @@ class _Rooted:
 
 def _all_reduce(size: int, ranks: int) -> Costs:
     return Costs(sent_bytes=2 * size * (ranks - 1) // ranks, collectives=int(ranks > 1))
+
+
+def _normalization(rule: Rule, batch: Batch) -> Costs:
+    """The variants sum a few values for each sharded matrix, or one for each neuron if TP cuts the neurons."""
+    kind = batch.kind
+    if rule.variant == "muon":
+        return Costs()
+    values = 1 if rule.variant == "adamuon" else 2 if kind.neuron_axis == kind.sharded_axis else kind.sides[1]
+    return _all_reduce(4 * batch.shape[0] * values, kind.shards)
 
 
 def _round(batcher: Batcher, batches: list[Batch], tp_rank: int) -> Costs:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from mindspeed_muon.config import MuonConfig
-from mindspeed_muon.core.records import INPUTS, OUTPUTS, Blocks, Record, qkv_blocks, whole_matrix
+from mindspeed_muon.core.records import INPUTS, OUTPUTS, Record, gate_and_up, latent_blocks, qkv_blocks, whole_matrix
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,8 @@ class Shapes:
         yield from self._linear("linear_proj", hidden, heads * head, INPUTS, args.add_bias_linear)
         has_bias = args.add_bias_linear or args.add_qkv_bias
         qkv, *bias = self._linear("linear_qkv", (heads + 2 * groups) * head, hidden, OUTPUTS, has_bias)
-        blocks = qkv_blocks(groups // args.tensor_model_parallel_size, heads // groups, head, hidden)
+        local_groups = groups // args.tensor_model_parallel_size
+        blocks = qkv_blocks(local_groups, heads // groups, head, hidden, self.config.split_per_head)
         yield from (replace(qkv, blocks=blocks) if self.config.split_qkv else qkv, *bias)
         if args.qk_layernorm:
             yield from (*self._norm(head), *self._norm(head))
@@ -65,18 +66,23 @@ class Shapes:
     def _latent_attention(self) -> Iterator[Record]:
         args, hidden, heads = self.args, self.args.hidden_size, self.args.num_attention_heads
         yield from self._linear("linear_proj", hidden, heads * args.v_head_dim, INPUTS, args.add_bias_linear)
-        projections = {
-            "linear_q_down_proj": (args.q_lora_rank, hidden),
-            "linear_q_up_proj": (heads * (args.qk_head_dim + args.qk_pos_emb_head_dim), args.q_lora_rank or hidden),
-            "linear_kv_down_proj": (args.kv_lora_rank + args.qk_pos_emb_head_dim, hidden),
-            "linear_kv_up_proj": (heads * (args.qk_head_dim + args.v_head_dim), args.kv_lora_rank),
-        }
-        for name, (outputs, inputs) in projections.items():
-            if outputs:
-                yield from self._linear(name, outputs, inputs, OUTPUTS, bias=False)
+        if args.q_lora_rank:
+            yield from self._linear("linear_q_down_proj", args.q_lora_rank, hidden, OUTPUTS, bias=False)
+        yield self._up_projection((args.qk_head_dim, args.qk_pos_emb_head_dim), args.q_lora_rank or hidden)
+        yield from self._linear(
+            "linear_kv_down_proj", args.kv_lora_rank + args.qk_pos_emb_head_dim, hidden, OUTPUTS, False
+        )
+        yield self._up_projection((args.qk_head_dim, args.v_head_dim), args.kv_lora_rank)
         for rank in (args.q_lora_rank, args.kv_lora_rank):
             if rank and args.qk_layernorm:
                 yield from self._norm(rank)
+
+    def _up_projection(self, parts: tuple[int, int], inputs: int) -> Record:
+        heads, config = self.args.num_attention_heads // self.args.tensor_model_parallel_size, self.config
+        record = whole_matrix("linear_up_proj", heads * sum(parts), inputs, OUTPUTS)
+        if config.split_mla or config.split_per_head:
+            return replace(record, blocks=latent_blocks(heads, parts, inputs, config.split_mla, config.split_per_head))
+        return record
 
     def _experts(self) -> list[Record]:
         args = self.args
@@ -89,13 +95,15 @@ class Shapes:
         fused = []
         for record in filter(lambda record: record.blocks, one):
             outputs, inputs = record.shape
-            blocks = Blocks(outputs, inputs, count=local, input_first=True)
-            fused.append(replace(record, shape=(local * inputs, outputs), blocks=(blocks,)))
+            blocks = tuple(replace(each, count=local, input_first=True) for each in record.blocks)
+            fused.append(replace(record, shape=(local * inputs, outputs), blocks=blocks))
         return fused
 
     def _mlp(self, width: int, expert: bool = False) -> Iterator[Record]:
         hidden, bias = self.args.hidden_size, self.args.add_bias_linear
-        yield from self._linear("linear_fc1", width * (1 + self.args.swiglu), hidden, OUTPUTS, bias, expert)
+        fc1, *fc1_bias = self._linear("linear_fc1", width * (1 + self.args.swiglu), hidden, OUTPUTS, bias, expert)
+        split = self.args.swiglu and self.config.split_glu
+        yield from (replace(fc1, blocks=gate_and_up(fc1.blocks[0])) if split else fc1, *fc1_bias)
         yield from self._linear("linear_fc2", hidden, width, INPUTS, bias, expert)
 
     def _linear(

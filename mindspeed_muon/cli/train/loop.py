@@ -25,6 +25,8 @@ def train(args: Namespace, device_type: str) -> None:
         if stopping or len(steps) == 1 or _is_due(trainer, args.log_interval):
             norm = "not finite, step skipped" if steps[-1].grad_norm is None else f"{steps[-1].grad_norm:.3f}"
             say(f"step {trainer.iteration:5}/{args.train_iters}  loss {steps[-1].loss:.4f}  gradient norm {norm}")
+        for name, value in getattr(trainer.optimizer, "metrics", {}).items():
+            say(f"  {name} {value:.4g}")
         if args.save and (stopping or _is_due(trainer, args.save_interval)):
             checkpoints.save(trainer)
             say(f"saved step {trainer.iteration} to {args.save}")

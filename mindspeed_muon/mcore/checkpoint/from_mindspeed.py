@@ -28,7 +28,8 @@ def wrote(checkpoint: dict[str, Any]) -> bool:
     return not ours and getattr(checkpoint.get("args"), "optimizer", None) in ("muon", "dist_muon")
 
 
-def _header(args: Any) -> dict[str, Any]:
+def _header(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    args = checkpoint["args"]
     settings = {name: getattr(args, destination(name)) for name in RULE_FIELDS if hasattr(args, destination(name))}
     settings.update(
         scalar_optimizer="adam",  # whatever its flag said
@@ -36,7 +37,7 @@ def _header(args: Any) -> dict[str, Any]:
         tp_size=args.tensor_model_parallel_size,
         expert_tp_size=args.expert_tensor_parallel_size or args.tensor_model_parallel_size,
     )
-    return {"version": FORMAT_VERSION, "settings": settings}
+    return {"version": FORMAT_VERSION, "steps": checkpoint["iteration"], "settings": settings}
 
 
 def stored_keys(keys: Iterable[str]) -> dict[str, dict[str, str]]:
@@ -50,7 +51,7 @@ def stored_keys(keys: Iterable[str]) -> dict[str, dict[str, str]]:
 def sharded_header(checkpoint: dict[str, Any], model_keys: Iterable[str]) -> dict[str, Any]:
     counts = [int(value) for _, key, value in nested_items_iter(checkpoint["optimizer"]) if key in _STEP_KEYS]
     described = {"steps": max(counts, default=checkpoint["iteration"]), "shape": None, "checksums": {}}
-    return {**_header(checkpoint["args"]), "parameters": dict.fromkeys(model_keys, described)}
+    return {**_header(checkpoint), "parameters": dict.fromkeys(model_keys, described)}
 
 
 class _Place(NamedTuple):
@@ -90,7 +91,7 @@ def read_torch(owned: RankState, model_file: Path, checkpoint: dict[str, Any]) -
         _verify(holding.routed, tensors, path)
         piece = Piece(shape=list(record.shape), start=0, stop=record.numel, steps=steps, tensors=tensors)
         parameters[record.name] = [piece]
-    return {KEY: _header(args), "parameters": parameters}
+    return {KEY: _header(checkpoint), "parameters": parameters}
 
 
 def _groups(saved: Any) -> list[tuple[dict[str, Any], dict[int, Any], list[torch.Tensor]]]:

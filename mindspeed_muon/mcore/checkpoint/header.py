@@ -5,24 +5,18 @@ from typing import Any
 
 import torch.distributed as dist
 
-from mindspeed_muon.config import flag
+from mindspeed_muon.config import MuonConfig, flag
 from mindspeed_muon.mcore.holdings import RankState
 
 KEY = "mindspeed_muon"
 FORMAT_VERSION = 1
 
 RULE_FIELDS = (
-    "momentum",
-    "nesterov",
-    "split_qkv",
-    "scale_mode",
-    "extra_scale_factor",
-    "coefficient_type",
-    "num_ns_steps",
-    "scalar_optimizer",
-    "lion_beta1",
-    "lion_beta2",
-    "apply_wd_to_qk_layernorm",
+    *("variant", "momentum", "beta2", "nesterov", "cautious_wd", "coefficient_type", "num_ns_steps"),
+    *("scale_mode", "extra_scale_factor", "match_adamw_rms", "lr"),
+    *("split_qkv", "split_glu", "split_per_head", "split_mla", "exclude", "include"),
+    *("scalar_optimizer", "lion_beta1", "lion_beta2", "apply_wd_to_qk_layernorm"),
+    *("qk_clip", "qk_clip_threshold", "qk_clip_alpha", "qk_clip_interval"),
 )
 START_AFRESH = "add --no-load-optim to keep the weights and start the optimizer's state afresh"
 
@@ -34,7 +28,7 @@ class CheckpointError(RuntimeError):
 def make_header(owned: RankState) -> dict[str, Any]:
     settings = {name: getattr(owned.config, name) for name in (*RULE_FIELDS, "tp_mode")}
     sizes = {"tp_size": owned.topology.tp.size(), "expert_tp_size": owned.topology.expert_tp.size()}
-    return {"version": FORMAT_VERSION, "settings": settings | sizes}
+    return {"version": FORMAT_VERSION, "steps": owned.steps, "settings": settings | sizes}
 
 
 def read_header(state: object, where: str) -> dict[str, Any]:
@@ -50,11 +44,13 @@ def read_header(state: object, where: str) -> dict[str, Any]:
 
 
 def warn_if_rule_changed(header: dict[str, Any], owned: RankState) -> None:
-    saved, current = header["settings"], make_header(owned)["settings"]
+    # A setting that the writer did not have yet stood at its default.
+    saved = {name: getattr(MuonConfig, name) for name in RULE_FIELDS} | header["settings"]
+    current = make_header(owned)["settings"]
     changes = [
         f"{name} ({flag(name)}) was {saved[name]} and is now {current[name]}"
         for name in RULE_FIELDS
-        if saved.get(name, current[name]) != current[name]
+        if saved[name] != current[name]
     ]
     if _shards(saved) != _shards(current):
         changes.append(f"--muon-tp-mode was {_describe_tp(saved)} and is now {_describe_tp(current)}")

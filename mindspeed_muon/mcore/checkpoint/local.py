@@ -57,6 +57,7 @@ def restore(owned: RankState, state: dict[str, Any]) -> None:
         header = read_header(state, "the checkpoint")
         found = [_covering(holding, state["parameters"].get(holding.record.name, [])) for holding in owned.holdings]
     fresh = [h.record.name for h, pieces in zip(owned.holdings, found, strict=True) if not _copy(h, pieces)]
+    owned.steps = header["steps"]
     warn_if_rule_changed(header, owned)
     names = sorted({name for names in gather(fresh) for name in names})
     if names and dist.get_rank() == 0:
@@ -88,7 +89,8 @@ def _copy(holding: Holding, pieces: list[Piece]) -> bool:
     same_rule = saved.keys() - {MASTER} == holding.state.keys()
     holding.steps = pieces[0]["steps"] if same_rule else 0
     _, start, stop = holding.share
-    for name, target in holding.tensors().items():
+    targets = holding.tensors()
+    for name, target in targets.items():
         if name == MASTER and name not in saved:
             target.copy_(holding.weight)
         elif name != MASTER and not same_rule:
@@ -98,4 +100,5 @@ def _copy(holding: Holding, pieces: list[Piece]) -> bool:
                 first, last, offset = max(start, piece["start"]), min(stop, piece["stop"]), piece["start"]
                 source = piece["tensors"][name].reshape(-1)[first - offset : last - offset]
                 target.view(-1)[first - start : last - start].copy_(source)
+    holding.take_back(targets)
     return same_rule

@@ -3,7 +3,7 @@
 No entry is flat: Megatron's resharding of flat entries leaves rows unread when the vocabulary's padding changes.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from mindspeed_muon.core.agreement import failing_together, gather
 from mindspeed_muon.core.ownership import Share, row_fragments
+from mindspeed_muon.core.rule import MOMENTUM
 from mindspeed_muon.mcore.checkpoint.header import KEY, START_AFRESH, CheckpointError, make_header, read_header
 from mindspeed_muon.mcore.checkpoint.local import Piece, checksum
 from mindspeed_muon.mcore.holdings import MASTER, Holding, RankState
@@ -32,6 +33,7 @@ class _Loaded(NamedTuple):
     """What `to_local` must know of a parameter once only its tensors are left."""
 
     key: str
+    is_matrix: bool
     shape: list[int]
     global_shape: list[int] | None
     main: bool
@@ -43,11 +45,14 @@ def state_key(name: str, model_key: str) -> str:
 
 def to_save(owned: RankState, model_state: Any) -> dict[str, Any]:
     mend_distributed_save()
+    entries = _entries(owned, model_state)
+    names = _names_by_key(entries)
     shards, described, checksums = {}, {}, Counter[tuple[str, str]]()
-    for holding, entry in _entries(owned, model_state):
+    for holding, entry in entries:
         if _is_main(holding, entry):
-            tensors = holding.tensors()
-            keys = {name: state_key(name, entry.key) for name in tensors}
+            tensors, keys = holding.tensors(), {name: state_key(name, entry.key) for name in names[entry.key]}
+            # Megatron wants a key covered whole, even where some of its layers follow another rule.
+            tensors |= {name: torch.zeros_like(holding.master, device="cpu") for name in keys if name not in tensors}
             shards[holding.record.name] = _fragments(owned, holding, entry, tensors, keys)
             checksums.update({(entry.key, name): checksum(tensor) for name, tensor in tensors.items()})
             described[entry.key, holding.steps] = {"steps": holding.steps, "shape": _global_shape(entry)}
@@ -66,19 +71,22 @@ def to_load(
     """`stored` gives, for each key of the model, the checkpoint's key of each kind of state, where that is known."""
     shards, loaded = {}, {}
     entries = _entries(owned, model_state)
+    if stored is None:
+        stored = {key: {name: state_key(name, key) for name in names} for key, names in _names_by_key(entries).items()}
     with failing_together(CheckpointError):
         for holding, entry in entries:
             tensors = holding.tensors()
-            if stored is not None and entry.key not in stored:
+            if entry.key not in stored:
                 raise CheckpointError(f"the checkpoint has no state for {entry.key}; {START_AFRESH}")
-            keys = {name: state_key(name, entry.key) for name in tensors} if stored is None else stored[entry.key]
+            keys = stored[entry.key]
             if not holding.has_own_master:  # the model's own entry is loaded into that memory
                 del tensors[MASTER]
             spare = partial(torch.empty_like, holding.master, device="cpu")
             targets = {name: tensors[name] if name in tensors else spare() for name in keys}
             record = holding.record
             shards[record.name] = _fragments(owned, holding, entry, targets, keys)
-            loaded[record.name] = _Loaded(entry.key, list(record.shape), _global_shape(entry), _is_main(holding, entry))
+            shapes = list(record.shape), _global_shape(entry)
+            loaded[record.name] = _Loaded(entry.key, bool(record.blocks), *shapes, _is_main(holding, entry))
     return {"loaded": LocalNonpersistentObject(loaded), **({"shards": shards} if shards else {})}
 
 
@@ -94,7 +102,8 @@ def to_local(state: dict[str, Any]) -> dict[str, Any]:
         saved, pieces = header["parameters"][loaded.key], []
         for start, tensors in state["shards"][name].items():
             stop = int(start) + next(iter(tensors.values())).numel()
-            pieces.append(Piece(shape=loaded.shape, start=int(start), stop=stop, steps=saved["steps"], tensors=tensors))
+            own = _without_filling(tensors, loaded.is_matrix)
+            pieces.append(Piece(shape=loaded.shape, start=int(start), stop=stop, steps=saved["steps"], tensors=own))
             # A vocabulary that is padded differently has other rows, and so another sum.
             if loaded.main and saved["checksums"] and saved["shape"] == loaded.global_shape:
                 checksums.update({(loaded.key, kind): checksum(tensor) for kind, tensor in tensors.items()})
@@ -103,6 +112,22 @@ def to_local(state: dict[str, Any]) -> dict[str, Any]:
         if total != header["parameters"][key]["checksums"][kind]:
             raise DamagedState(state_key(kind, key))
     return {KEY: header, "parameters": parameters}
+
+
+def _without_filling(tensors: dict[str, Tensor], is_matrix: bool) -> dict[str, Tensor]:
+    """Under a key that has the state of both rules, the rule that this layer did not follow is all zeros."""
+    if MOMENTUM not in tensors or "exp_avg" not in tensors:
+        return tensors
+    if tensors[MOMENTUM].any() or tensors["exp_avg"].any():
+        is_matrix = bool(tensors[MOMENTUM].any())
+    return {name: data for name, data in tensors.items() if name == MASTER or name.startswith("exp_avg") != is_matrix}
+
+
+def _names_by_key(entries: list[tuple[Holding, Any]]) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    for key, name in sorted(set().union(*gather({(e.key, name) for h, e in entries for name in (MASTER, *h.state)}))):
+        names[key].append(name)
+    return names
 
 
 def _entries(owned: RankState, model_state: Any) -> list[tuple[Holding, Any]]:
@@ -125,7 +150,9 @@ def _frozen_entries(owned: RankState, by_parameter: dict[int, Any], keys: set[st
     for index, routed in enumerate(owned.frozen):
         entry, group = by_parameter.get(id(routed.parameter)), owned.topology.dp_group(routed.record)
         if entry is not None and entry.key in trained and index % group.size() == group.rank():
-            holding = Holding(routed, Share(group.rank(), 0, routed.record.numel), speaks=True)
+            holding = Holding(
+                routed, Share(group.rank(), 0, routed.record.numel), True, owned.rules[routed.record.expert]
+            )
             holding.master = holding.master.to("cpu", copy=True)
             yield holding.allocate_state(owned.config), entry
 

@@ -1,0 +1,79 @@
+"""What `--muon-log-interval` reports. It synchronises the device, so it works on the logged steps only."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mindspeed_muon.core.agreement import gather
+from mindspeed_muon.core.device import synchronize
+from mindspeed_muon.core.tensor_parallel import Iteration
+from mindspeed_muon.mcore.holdings import Holding
+
+
+class Monitor:
+    """Watches one step."""
+
+    def __init__(self, holdings: Sequence[Holding], device: torch.device) -> None:
+        self._device, self._seconds = device, Counter[str]()
+        self._before = {holding: holding.master.to("cpu", copy=True) for holding in holdings if holding.counted}
+        self._sums = Counter[tuple[str, str]]()
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        synchronize(self._device.type)
+        started = time.perf_counter()
+        yield
+        synchronize(self._device.type)
+        self._seconds[name] += time.perf_counter() - started  # type: ignore[assignment]
+
+    def watching(self, iteration: Iteration) -> Iteration:
+        """The same iteration, noting how far its results are from orthogonal: the RMS of σ² - 1."""
+
+        def watched(batch: Tensor, group: dist.ProcessGroup | None = None, sharded_axis: int = 1) -> Tensor:
+            result = iteration(batch, group, sharded_axis)
+            tall = sharded_axis == 0 if group else result.shape[1] > result.shape[2]
+            wide = result.float().mT if tall else result.float()
+            gram, share = wide @ wide.mT, 1 / group.size() if group else 1
+            if group:
+                dist.all_reduce(gram, group=group)
+            gram.diagonal(dim1=1, dim2=2).sub_(1)
+            distances = torch.linalg.vector_norm(gram, dim=(1, 2)) / math.sqrt(gram.shape[1])
+            self._add("orthogonality-error", share * float(distances.sum()), share * len(distances))
+            return result
+
+        return watched
+
+    def metrics(self, maxima: Sequence[Tensor]) -> dict[str, float]:
+        """For the whole model, and the same on every rank."""
+        for holding, before in self._before.items():
+            change = holding.master.cpu() - before
+            self._add(f"update-rms/{_kind(holding)}", float(change.square_().sum()), change.numel())
+        logit = max((float(layer.max()) for layer in maxima), default=-math.inf)
+        sums, seconds, logits = zip(*gather((self._sums, self._seconds, logit)), strict=True)
+        metrics = {}
+        for name in sorted({name for each in sums for name, _ in each}):
+            mean = sum(each[name, "total"] for each in sums) / sum(each[name, "count"] for each in sums)
+            metrics[name] = math.sqrt(mean) if name.startswith("update-rms") else mean
+        if max(logits) > -math.inf:
+            metrics["max-attention-logit"] = max(logits)
+        metrics.update({f"seconds/{name}": max(each[name] for each in seconds) for name in self._seconds})
+        return {f"muon/{name}": value for name, value in metrics.items()}
+
+    def _add(self, name: str, total: float, count: float) -> None:
+        self._sums.update({(name, "total"): total, (name, "count"): count})  # type: ignore[arg-type]
+
+
+def _kind(holding: Holding) -> str:
+    """A matrix's layer, such as linear_qkv or experts.linear_fc1."""
+    if holding.record.embedding:
+        return "embeddings"
+    if len(holding.record.shape) == 1:
+        return "vectors"
+    path = holding.routed.global_name.removesuffix(".weight").split(".")
+    return ".".join(path[-2:] if "experts" in path[-2:][0] else path[-1:])
