@@ -71,7 +71,7 @@ class MuonUpdate:
     def _directions(self, batch: "_Slots", gradients: Sequence[Tensor], states: States, rates: Rates) -> Tensor:
         stack = batch.stack([states[index][MOMENTUM] for index in batch.parameters])
         if self.rule.variant == "adamuon":
-            stack /= batch.stack([states[index][SECOND_MOMENT] for index in batch.parameters]).sqrt_().add_(1e-18)
+            variants.adam_direction(stack, batch.stack([states[index][SECOND_MOMENT] for index in batch.parameters]))
         elif self.rule.nesterov:
             _lerp(batch.split(stack), batch.views([gradients[index] for index in batch.parameters]), 1 - rates.momentum)
         return stack

@@ -26,12 +26,17 @@ def normalize_neurons(
     if group and is_cut:
         dist.all_reduce(means, group=group)
         means /= group.size()
-    moment.lerp_(means.to(moment.dtype), 1 - beta2)
-    factors = moment.clamp_min(1e-10).rsqrt()
+    moment.mul_(beta2).add_(means * (1 - beta2))
+    factors = moment.to(means.dtype).clamp_min(1e-10).rsqrt()
     totals = torch.stack([means, means * factors.square()]).sum((2, 3), keepdim=True)
     if group and not is_cut:
         dist.all_reduce(totals, group=group)
     update.mul_(factors * (totals[0] / totals[1].clamp_min(1e-30)).sqrt())
+
+
+def adam_direction(momentum: Tensor, second_moment: Tensor) -> Tensor:
+    """AdaMuon's input. Both tensors are used as scratch."""
+    return momentum.div_(second_moment.sqrt_().add_(1e-18))
 
 
 def normalize_rms(update: Tensor, group: dist.ProcessGroup | None = None) -> None:

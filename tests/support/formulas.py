@@ -94,3 +94,62 @@ def assert_moved_to(actual, expected, start, tolerance=1e-3, name=""):
         name,
         error(actual - start, expected - start),
     )
+
+
+ADAMUON = [
+    (3.8623, -8.1113, 4.8906),
+    (3.6474, -6.5244, 3.3818),
+    (3.7099, -6.3466, 3.1357),
+    (3.9248, -6.2353, 2.8378),
+    (2.6142, -2.9580, 1.1347),
+    (2.1210, -1.7900, 0.6660),
+]
+NANOCHAT = [
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+]
+
+
+def adamuon(weight, gradients, lr, wd=0, betas=(0.8, 0.95), extra=1):
+    weight, first, second = weight.double(), 0, 0
+    for gradient in gradients:
+        first = betas[0] * first + (1 - betas[0]) * gradient.double()
+        second = betas[1] * second + (1 - betas[1]) * gradient.double() ** 2
+        update = first / (second.sqrt() + 1e-18)
+        update = orthogonalize(update, ADAMUON, 6) if weight.ndim > 1 else update
+        squares = update.square().mean((-2, -1), keepdim=True) if weight.ndim > 1 else update.square().mean()
+        weight = (1 - lr * wd) * weight - lr * extra * update / (squares + 1e-8).sqrt()
+    return weight
+
+
+def _per_neuron(update, moment, beta2):
+    across = -1 if update.shape[-2] >= update.shape[-1] else -2
+    moment = beta2 * moment + (1 - beta2) * update.square().mean(across, keepdim=True)
+    evened = update / moment.clamp_min(1e-10).sqrt()
+    sizes = [each.norm(dim=(-2, -1), keepdim=True) for each in (update, evened)]
+    return evened * sizes[0] / sizes[1], moment
+
+
+def normuon(weight, gradients, lr, wd=0, beta2=0.95, cautious=False, evened=True):
+    weight, average, moment = weight.double(), 0, 0
+    for gradient in gradients:
+        average = 0.95 * average + 0.05 * gradient.double()
+        update, moment = _per_neuron(orthogonalize(average), moment, beta2) if evened else (orthogonalize(average), 0)
+        decayed = weight * (update * weight >= 0) if cautious else weight
+        weight = weight - lr * wd * decayed - lr * scale("spectral", *weight.shape[-2:]) * update
+    return weight
+
+
+def nanochat(weight, gradients, lr, wd=0, momentum=0.95, beta2=0.95, steps=5):
+    weight, average, moment = weight.double(), 0, 0
+    lr *= scale("shape_scaling", *weight.shape[-2:])
+    for gradient in gradients:
+        average = momentum * average + (1 - momentum) * gradient.double()
+        direction = (1 - momentum) * gradient.double() + momentum * average
+        norm = 1.01 * direction.norm(dim=(-2, -1))[..., None] + 1e-6
+        update, moment = _per_neuron(orthogonalize(direction, NANOCHAT, steps, norm), moment, beta2)
+        weight = weight - lr * update - lr * wd * weight * (update * weight >= 0)
+    return weight

@@ -67,7 +67,8 @@ def initial_weight(key, shape):
     return (is_gain + 0.1 * whole.seeded(key, shape, "weight")).bfloat16().float()
 
 
-def make_models(flags="", cp=1, config=None, prepare=None):
+def make_models(flags="", cp=1, config=None, prepare=None, edit=None):
+    """`edit` may change a chunk before it gets its weights, and `prepare` after."""
     args = arguments.parse(f"{BASE} {flags}", dist.get_world_size())
     switch_on(args)
     # Attention across CP ranks needs Transformer Engine. Here they take separate samples, over the real CP groups.
@@ -76,6 +77,8 @@ def make_models(flags="", cp=1, config=None, prepare=None):
     model = model_config(args)
     vars(model).update(config or {})
     models = build_models(args, model)
+    for chunk in models if edit else ():
+        edit(chunk)
     with torch.no_grad():
         for parameter, entry in whole.entries(models).items():
             parameter.copy_(whole.local_part(entry, initial_weight))

@@ -1,0 +1,19 @@
+"""Stand-alone PyTorch optimizers, on the same core as `--optimizer muon`. They need torch alone."""
+
+from mindspeed_muon.optim.adamuon import AdaMuon
+from mindspeed_muon.optim.fused import adamw_step_fused, muon_step_fused
+from mindspeed_muon.optim.grouping import parameter_groups
+from mindspeed_muon.optim.muon import Muon
+from mindspeed_muon.optim.muon_adamw import DistMuonAdamW, MuonAdamW
+from mindspeed_muon.optim.schedule import CosineAnnealingWarmup
+
+__all__ = [
+    "AdaMuon",
+    "CosineAnnealingWarmup",
+    "DistMuonAdamW",
+    "Muon",
+    "MuonAdamW",
+    "adamw_step_fused",
+    "muon_step_fused",
+    "parameter_groups",
+]

@@ -1,0 +1,133 @@
+import pytest
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+
+from tests.mcore.test_layouts import CALM, SP, assert_same_run
+from tests.mcore.test_recipes import LATENT, NO_POSITIONS
+from tests.support import latent, runs
+from tests.support.runs import LAYER_WISE, LLAMA, OVERLAP, pp, run, tp
+from tests.support.spies import Collectives
+
+STILL = "--lr 0 --num-layers 1"
+
+
+def _clip_on_given_maxima(flags, maxima, options):
+    """The first token of each head meets itself with the given logit, and no other pair has a larger one."""
+    trainer = runs.make_trainer(f"{STILL} --qk-clip {flags}", **options)
+    attention = next(module for name, module in trainer.models[0].named_modules() if name.endswith("self_attention"))
+    size, groups = (latent.NOPE + latent.ROPE, 8) if options else (4, 4)
+    query, key = torch.zeros(1, 1, 8, size), torch.zeros(1, 1, groups, size)
+    query[..., 0], key[..., 0] = torch.tensor(maxima) / getattr(attention.core_attention, "scale", size**-0.5), 1
+    hooks = attention.core_attention._forward_pre_hooks
+    (hook,) = (hooks[number] for number in attention.core_attention._forward_pre_hooks_with_kwargs)
+    hook(attention.core_attention, (query, key), {})
+    trainer.optimizer.step()
+    return runs.snapshot(trainer)
+
+
+def factors(snapshots, name, word):
+    ((key, tensor),) = [item for item in runs.merge(snapshots)[name].items() if item[0].endswith(word)]
+    start = runs.initial_weight(key, tensor.shape).reshape(tensor.shape[1], -1)
+    return tensor.reshape(start.shape).norm(dim=1) / start.norm(dim=1)
+
+
+@pytest.mark.parametrize(("flags", "alpha"), [(f"--bf16 {LAYER_WISE}", 0.5), ("--qk-clip-alpha 0.25", 0.25)])
+def test_maxima_of_200_50_and_minus_1_give_factors_of_a_half_1_and_1(ranks, flags, alpha):
+    snapshots = ranks(2, _clip_on_given_maxima, flags, [10.0, 200, 50, 50, -1, -1, 400, 0], {})
+    expected = [power for f in (0.5, 1, 1, 0.25) for power in [f**alpha] * 8 + [f ** (1 - alpha)] * 4 + [1] * 4]
+    for word in ("linear_qkv.weight", "linear_qkv.bias"):
+        assert factors(snapshots, "fp32_param", word).tolist() == pytest.approx(expected)
+        assert factors(snapshots, "weight", word).tolist() == pytest.approx(expected, rel=2**-8)
+
+
+def test_with_mla_the_rotary_q_takes_the_whole_factor_and_the_shared_k_none(ranks):
+    snapshots = ranks(1, _clip_on_given_maxima, NO_POSITIONS, [400.0] + [50] * 7, LATENT)
+    expected = {
+        "q_up_proj.weight": [0.5] * latent.NOPE + [0.25] * latent.ROPE + [1] * 70,
+        "kv_up_proj.weight": [0.5] * latent.NOPE + [1] * 58,
+        "kv_down_proj.weight": [1] * 12,
+    }
+    for word, rows in expected.items():
+        assert factors(snapshots, "weight", word).tolist() == pytest.approx(rows)
+
+
+def _logits_before_and_after(flags, options):
+    """Each query group's largest logit on one batch, from the whole score matrix, before a step and after it."""
+    trainer, seen = runs.make_trainer(f"{STILL} --qk-clip --qk-clip-threshold 0.2 {flags}", **options), []
+
+    def watch(module, inputs):
+        query, key = inputs[0], inputs[1].repeat_interleave(inputs[0].shape[2] // inputs[1].shape[2], dim=2)
+        scores = torch.einsum("qbhd,kbhd->hbqk", query, key) * getattr(module, "scale", query.shape[-1] ** -0.5)
+        seen.append(scores.tril().reshape(inputs[1].shape[2], -1).amax(1).detach())
+
+    trainer.models[0].decoder.layers[0].self_attention.core_attention.register_forward_pre_hook(watch)
+    trainer.validation_loss()  # which must not count
+    seen.clear()
+    trainer.step()
+    before = torch.stack(seen).amax(0)
+    seen.clear()
+    trainer._run(trainer.text.training_batch(0), forward_only=True)
+    return before, torch.stack(seen).amax(0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        (LLAMA, {}),
+        ("", {"config": {"recompute_granularity": "selective", "recompute_modules": ["core_attn"]}}),
+        ("", {"config": {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}}),
+        (NO_POSITIONS, LATENT),
+    ],
+    ids=["rotary", "selective recomputation", "full recomputation", "mla"],
+)
+def test_the_largest_logit_over_micro_batches_and_ranks_comes_down_to_the_threshold(ranks, flags, options):
+    results = ranks(2, _logits_before_and_after, f"{flags} {OVERLAP}", options)
+    before, after = (torch.stack(maxima).amax(0) for maxima in zip(*results, strict=True))
+    assert (before > 0.2).any()
+    torch.testing.assert_close(after, before.clamp_max(0.2))
+
+
+@pytest.mark.parametrize("layout", [f"{tp(2)} {SP}", f"{tp(1)} {pp(2)}"])
+def test_clipped_training_equals_one_rank(ranks, layout):
+    flags = f"{LLAMA} {CALM} --qk-clip --qk-clip-threshold 0.5"
+    expected = run(ranks, 1, flags)
+    assert_same_run(run(ranks, 4, f"{flags} {layout} {OVERLAP}"), expected)
+    assert expected.parameter_norm < run(ranks, 1, f"{LLAMA} {CALM}").parameter_norm - 0.1
+
+
+def _packed_maxima():
+    trainer = runs.make_trainer(f"{STILL} --qk-clip")
+    attention, probe = trainer.models[0].decoder.layers[0].self_attention, trainer.optimizer._probe
+    attention.core_attention.forward = lambda *args, **kwargs: None  # Megatron's own takes no packed input
+    query, key = torch.ones(6, 8, 4), torch.ones(6, 4, 4)
+    query[4], key[0], query[2] = 3, 2, 50  # across sequences, and padding
+    edges = {"cu_seqlens_q": torch.tensor([0, 2, 5]), "cu_seqlens_q_padded": torch.tensor([0, 3, 6])}
+    attention.core_attention(query, key, key, None, packed_seq_params=PackedSeqParams("thd", **edges))
+    return probe.maxima(torch.device("cpu"))[0].tolist()
+
+
+def test_megatrons_packed_sequence_parameters_are_followed(ranks):
+    assert ranks(1, _packed_maxima) == [[3 * 4 / 2] * 4]
+
+
+def _steps_that_measure(flags):
+    trainer, counts = runs.make_trainer(flags), []
+    for _ in range(4):
+        with Collectives() as collectives:
+            trainer.step()
+        counts.append(len(collectives.seen))
+    return [count - min(counts) for count in counts]
+
+
+def test_the_interval_measures_on_every_nth_step_only(ranks):
+    assert ranks(2, _steps_that_measure, "--qk-clip --qk-clip-interval 2")[0] == [0, 1, 0, 1]
+
+
+def _refusal_under_cp():
+    with pytest.raises(ValueError, match=r"--qk-clip would miss the largest logit.*--context-parallel-size"):
+        runs.make_trainer("--qk-clip", cp=2)
+    return True
+
+
+def test_context_parallelism_is_refused(ranks):
+    assert all(ranks(2, _refusal_under_cp))

@@ -1,0 +1,29 @@
+"""Parameters with a fixed history of gradients."""
+
+import torch
+
+from tests.support.whole import seeded
+
+
+def start(shape, index=0, dtype=torch.float32):
+    return seeded(index, shape, "weight").to(dtype)
+
+
+def history(shape, index=0, steps=3, rank=None):
+    return [seeded(index, shape, (step, rank)) for step in range(steps)]
+
+
+def parameters(shapes, dtype=torch.float32):
+    return [torch.nn.Parameter(start(shape, index, dtype)) for index, shape in enumerate(shapes)]
+
+
+def train(optimizer, params, steps=range(3), rank=None, scheduler=None):
+    for step in steps:
+        given = [history(p.shape, index, step + 1, rank)[step].to(p.dtype) for index, p in enumerate(params)]
+        for parameter, gradient in zip(params, given, strict=True):
+            parameter.grad = gradient.clone()
+        optimizer.step()
+        assert all(torch.equal(p.grad, gradient) for p, gradient in zip(params, given, strict=True))
+        if scheduler:
+            scheduler.step()
+    return [parameter.detach().clone() for parameter in params]
