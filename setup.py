@@ -17,6 +17,6 @@ setup(
     package_data={"mindspeed_muon": ["py.typed", "plugin/seams.txt"]},
     install_requires=["torch>=2.7.1"],
     # megatron-core imports psutil without declaring it.
-    extras_require={"megatron": ["megatron-core>=0.12.1,<0.13", "numpy", "psutil"]},
+    extras_require={"megatron": ["megatron-core>=0.12.1,<0.13", "numpy", "psutil"], "plot": ["matplotlib"]},
     entry_points={"console_scripts": ["mindspeed-muon = mindspeed_muon.cli:main"]},
 )

@@ -60,6 +60,11 @@ NANOCHAT: Coefficients = (  # Polar Express for five steps, with a safety margin
 )
 
 
+def needs_fp32(table: Coefficients) -> bool:
+    """`cans` keeps no margin above its interval: rounding to 11 bits or fewer sends low-rank input to infinity."""
+    return table[0] == _CONVERGING["cans"][0]
+
+
 def coefficients(name: str, steps: int) -> Coefficients:
     """(a, b, c) for each step. Past its end a table either starts again or repeats its last row."""
     if name in _CYCLING:

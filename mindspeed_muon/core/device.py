@@ -23,9 +23,9 @@ class Traits:
 
 TRAITS = {
     # A CPU wants its batch in cache; an accelerator wants few, large kernels.
-    "cpu": Traits(backend="gloo", fast_16_bit=False, panel_rows=128, scratch_mb=16),
-    "cuda": Traits(backend="nccl", fast_16_bit=True, panel_rows=1024, scratch_mb=1024),
-    "npu": Traits(backend="hccl", fast_16_bit=True, panel_rows=1024, scratch_mb=1024),
+    "cpu": Traits(backend="gloo", fast_16_bit=False, panel_rows=96, scratch_mb=16),
+    "cuda": Traits(backend="nccl", fast_16_bit=True, panel_rows=256, scratch_mb=1024),
+    "npu": Traits(backend="hccl", fast_16_bit=True, panel_rows=256, scratch_mb=1024),
 }
 
 
@@ -38,6 +38,16 @@ def available_device_type() -> str:
     if importlib.util.find_spec("torch_npu") and importlib.import_module("torch_npu").npu.is_available():
         return "npu"
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def fastest_layout(left: torch.Tensor, right: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The same operands of a batched product, copied into another memory order where that pays.
+
+    Without matrix units, torch vectorises a CPU's bf16 product only with the inner axis outermost in both.
+    """
+    if left.device.type == "cpu" and left.dtype == torch.bfloat16:
+        return left.mT.contiguous().mT, right.contiguous()
+    return left, right
 
 
 def require_syrk(device_type: str) -> None:

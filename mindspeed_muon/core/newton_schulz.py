@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_muon.config import MuonConfig
-from mindspeed_muon.core.coefficients import ADAMUON, Coefficients, coefficients
-from mindspeed_muon.core.device import traits
+from mindspeed_muon.core.coefficients import ADAMUON, Coefficients, coefficients, needs_fp32
+from mindspeed_muon.core.device import fastest_layout, traits
 from mindspeed_muon.core.symmetric import computed_entries, symmetric_product
 
 # Rounding gives R small negative eigenvalues, which grow with each step until R is formed afresh from X.
@@ -37,14 +37,10 @@ class NewtonSchulz:
     @classmethod
     def configured(cls, config: MuonConfig, device_type: str) -> "NewtonSchulz":
         device = traits(device_type)
-        use_16_bit = device.fast_16_bit and config.fp32_matmul_prec in ("low", "medium")
-        return cls(
-            ADAMUON if config.variant == "adamuon" else coefficients(config.coefficient_type, config.num_ns_steps),
-            config.ns_algorithm,
-            torch.bfloat16 if use_16_bit else torch.float32,
-            device.panel_rows,
-            config.use_syrk,
-        )
+        table = ADAMUON if config.variant == "adamuon" else coefficients(config.coefficient_type, config.num_ns_steps)
+        use_16_bit = device.fast_16_bit and config.fp32_matmul_prec in ("low", "medium") and not needs_fp32(table)
+        dtype = torch.float16 if use_16_bit else torch.float32
+        return cls(table, config.ns_algorithm, dtype, device.panel_rows, config.use_syrk)
 
     def __call__(self, batch: Tensor, group: dist.ProcessGroup | None = None, sharded_axis: int = 1) -> Tensor:
         """Orthogonalise [count, rows, columns], using `batch` as scratch.
@@ -68,7 +64,7 @@ class NewtonSchulz:
                 gram = gram.to(x.dtype)
             factor, identity = self._polynomial(gram, segment)
             # A tall matrix is multiplied from the right, so that it is never transposed in memory.
-            operands = (x, factor.mT) if tall else (factor, x)
+            operands = fastest_layout(x, factor.mT) if tall else fastest_layout(factor, x)
             x = torch.baddbmm(x, *operands, beta=identity) if identity else torch.bmm(*operands)
         return x
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.core.batching import Batcher
+from mindspeed_muon.core.coefficients import needs_fp32
 from mindspeed_muon.core.records import Record
 
 MOMENTUM, SECOND_MOMENT, NEURON_MOMENT = "momentum_buffer", "second_moment", "neuron_moment"
@@ -33,14 +34,15 @@ class Rule:
 
     @classmethod
     def configured(cls, config: MuonConfig, device_type: str, tp_size: int = 1) -> "Rule":
+        batcher = Batcher.configured(config, device_type, tp_size)
         return cls(
-            Batcher.configured(config, device_type, tp_size),
+            batcher,
             config.variant,
             config.nesterov,
             config.scale_mode,
             config.extra_scale_factor * (ADAMW_RMS if config.match_adamw_rms else 1),
             config.cautious_wd,
-            allow_tf32=config.fp32_matmul_prec != "highest",
+            allow_tf32=config.fp32_matmul_prec != "highest" and not needs_fp32(batcher.iteration.coefficients),
         )
 
     def scale(self, outputs: int, inputs: int) -> float:

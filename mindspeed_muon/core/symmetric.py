@@ -5,6 +5,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from mindspeed_muon.core.device import fastest_layout
+
 _MOST_PANELS = 8  # beyond this the saving, (1 - 1 / panels) / 2, barely grows
 _EDGE_MULTIPLE = 16  # keeps every panel aligned for matrix units
 
@@ -30,6 +32,7 @@ def symmetric_product(
         return torch.baddbmm(added, rows, columns, beta=beta, alpha=alpha)
 
     count, size, _ = left.shape
+    left, right = fastest_layout(left, right)
     edges = panel_edges(size, panel_rows)
     if len(edges) == 2:
         return multiply(left, right, addend)

@@ -46,7 +46,7 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 
 
 def check_ns_dtype(dtype: object) -> None:
-    check_choice("ns_dtype", dtype, (None, torch.bfloat16, torch.float32, torch.float64))
+    check_choice("ns_dtype", dtype, (None, torch.float16, torch.bfloat16, torch.float32, torch.float64))
 
 
 def check_parameters(group: Group, least_dimensions: int = 0) -> None:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.core.batching import Batcher
-from mindspeed_muon.core.coefficients import Coefficients
+from mindspeed_muon.core.coefficients import Coefficients, needs_fp32
+from mindspeed_muon.core.device import traits
 from mindspeed_muon.core.records import Blocks, Record
 from mindspeed_muon.optim.checks import Group
 
@@ -32,6 +33,9 @@ def batcher(
 ) -> Batcher:
     """Without an `ns_dtype`: fp64 for fp64 parameters, else 16 bits on an accelerator and fp32 on a CPU."""
     default = Batcher.configured(MuonConfig(), like.device.type)
-    dtype = ns_dtype or (torch.float64 if like.dtype == torch.float64 else default.iteration.dtype)
+    least = torch.float32 if needs_fp32(table) else default.iteration.dtype
+    dtype = ns_dtype or (torch.float64 if like.dtype == torch.float64 else least)
     iteration = replace(default.iteration, coefficients=table, dtype=dtype, norm_margin=norm_margin)
+    if dtype == torch.bfloat16 and not traits(like.device.type).fast_16_bit:
+        iteration = replace(iteration, algorithm="standard")  # the Gram form would run in fp16, which is slower still
     return replace(default, iteration=iteration)

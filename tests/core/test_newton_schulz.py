@@ -86,8 +86,8 @@ def test_a_symmetric_product_equals_the_full_one(size):
 @pytest.mark.parametrize(
     ("device", "precision", "dtype"),
     [
-        ("cuda", "low", torch.bfloat16),
-        ("npu", "medium", torch.bfloat16),
+        ("cuda", "low", torch.float16),
+        ("npu", "medium", torch.float16),
         ("cuda", "high", torch.float32),
         ("npu", "highest", torch.float32),
         ("cpu", "medium", torch.float32),

@@ -1,0 +1,68 @@
+"""Time whole optimizer steps beside the peers that are installed, taking turns within one run."""
+
+import importlib
+import statistics
+from argparse import Namespace
+
+import torch
+
+from mindspeed_muon import units
+from mindspeed_muon.cli.bench import contenders, measures
+from mindspeed_muon.cli.bench.contenders import Contender
+from mindspeed_muon.cli.bench.presets import PRESETS, matrix_shapes, model_flags
+from mindspeed_muon.cli.bench.timing import interleaved
+from mindspeed_muon.cli.flag_files import Parser
+from mindspeed_muon.cli.model_flags import positive_int
+from mindspeed_muon.core.device import available_device_type
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def main(flags: list[str]) -> int:
+    parser = Parser("bench", __doc__, flags)
+    parser.add_argument("--preset", nargs="+", choices=list(PRESETS), default=list(PRESETS))
+    parser.add_argument("--precision", nargs="+", choices=list(_DTYPES), help="Default: fp32, and bf16 off the CPU.")
+    parser.add_argument("--hidden-size", type=positive_int, metavar="N", help="Scale the presets to this width.")
+    parser.add_argument("--repeats", type=positive_int, default=7, metavar="N")
+    parser.add_argument("--megatron", action="store_true", help="Time the Megatron optimizer's whole step instead.")
+    args = parser.parse_args(list(map(str, flags)))
+    device_type = available_device_type()
+    args.precision = args.precision or ["fp32", "bf16"][: 1 if device_type == "cpu" else 2]
+    if (args.hidden_size or 0) % 32:
+        parser.error(f"--hidden-size ({args.hidden_size}) must be a multiple of 32")
+    if args.megatron:
+        if device_type == "cpu" and "bf16" in args.precision:
+            parser.error("--precision bf16: on a CPU the Megatron optimizer always iterates in fp32")
+        return int(importlib.import_module("mindspeed_muon.cli.bench.in_megatron").main(args))
+    print(measures.machine(device_type))
+    for preset in args.preset:
+        shapes = matrix_shapes(model_flags(preset, device_type, args.hidden_size))
+        for precision in args.precision:
+            entered, absent = contenders.available(shapes, _DTYPES[precision], device_type)
+            print(f"\n{title(preset, args, device_type)}, {len(shapes)} matrices, {precision}")
+            print(race(entered, _DTYPES[precision], args.repeats, device_type), *absent, sep="\n", flush=True)
+    return 0
+
+
+def title(preset: str, args: Namespace, device_type: str) -> str:
+    return f"{preset}: hidden {args.hidden_size or PRESETS[preset].hidden_size(device_type)}"
+
+
+def race(entered: list[Contender], dtype: torch.dtype, repeats: int, device_type: str) -> str:
+    """The first contender is ours."""
+    errors = [contender.first_step_error() for contender in entered]
+    counts = [measures.flops_and_scratch(contender.step) for contender in entered]
+    seconds = interleaved({contender.name: contender.step for contender in entered}, repeats, device_type)
+    medians = {name: statistics.median(times) for name, times in seconds.items()}
+    ours, rate = medians[entered[0].name], measures.matmul_rate(dtype, device_type)
+    rows: list[tuple[str, ...]] = [("", "ms", "spread", "x ours", "matmuls", "of peak", "scratch", "error")]
+    for contender, error, (flops, scratch) in zip(entered, errors, counts, strict=True):
+        times, median = seconds[contender.name], medians[contender.name]
+        timing = f"{1000 * median:.1f}", f"{(max(times) - min(times)) / median:.0%}", f"{median / ours:.2f}"
+        work = (units.flops(flops), f"{flops / median / rate:.0%}") if flops else ("-", "-")
+        rows.append((contender.name, *timing, *work, units.size(scratch), "-" if error is None else f"{error:.1e}"))
+    lines = [units.table(rows), f"  measured matmul peak: {units.flops(rate)}/s"]
+    if peers := [contender.name for contender in entered if contender.is_peer]:
+        fastest = min(peers, key=medians.__getitem__)
+        lines.append(f"  {medians[fastest] / ours:.2f}x as fast as the fastest peer, {fastest}")
+    return "\n".join(lines)

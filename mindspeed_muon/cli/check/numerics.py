@@ -51,12 +51,16 @@ def collectives(device_type: str) -> str:
 def low_precision(device_type: str) -> str:
     """The bar is the standard bf16 iteration, which is what other implementations run."""
     config, size = MuonConfig(), 64 if device_type == "cpu" else 512
-    iteration = replace(NewtonSchulz.configured(config, device_type), dtype=torch.bfloat16, panel_rows=size // 2)
+    iteration = replace(NewtonSchulz.configured(config, device_type), dtype=torch.float16, panel_rows=size // 2)
     u, _, vh = torch.linalg.svd(_random(size, 4 * size), full_matrices=False)
     matrix = u * torch.logspace(0, -3, size) @ vh
     exact = reference.orthogonalize(matrix.double(), config, torch.float64)
     bar = _error(reference.orthogonalize(matrix, config, torch.bfloat16), exact)
     found, faults = [], []
+    # The entries of a large normalised matrix are this small.
+    subnormal = torch.full((1, 16, 16), 2.0**-20).to(device_type, torch.float16)
+    if float(torch.bmm(subnormal, torch.ones_like(subnormal))[0, 0, 0]) != 2.0**-16:
+        faults.append("fp16 products flush subnormal numbers to zero; use --muon-fp32-matmul-prec high")
     for algorithm in ("standard", "gram"):
         result = replace(iteration, algorithm=algorithm)(matrix[None].to(device_type, copy=True))[0].cpu().double()
         found.append(f"{algorithm} errs by {_error(result, exact):.3f}")

@@ -7,12 +7,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
 from torch import Tensor
 
 from mindspeed_muon.cli.check.numerics import require
 from mindspeed_muon.cli.train import arguments, checkpoints, switch_on
-from mindspeed_muon.cli.train.model import build_models, model_config
 from mindspeed_muon.cli.train.trainer import Trainer
 from mindspeed_muon.core.agreement import gather
 from mindspeed_muon.mcore.checkpoint.local import checksum
@@ -26,11 +24,8 @@ def make_trainer(flags: str) -> Trainer:
     small = "--hidden-size 64 --seq-length 16 --micro-batch-size 1 --disable-bias-linear --adam-eps 1e-4"
     args = arguments.parse(f"{small} --global-batch-size {2 * size} {flags}", size)
     switch_on(args)
-    if not parallel_state.model_parallel_is_initialized():
-        parallel_state.initialize_model_parallel()
-    config = model_config(args)
     with contextlib.redirect_stdout(None):  # the start-up table
-        return Trainer(args, config, build_models(args, config))
+        return Trainer.build(args)
 
 
 def _weights(trainer: Trainer) -> Tensor:

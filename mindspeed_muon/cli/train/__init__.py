@@ -38,9 +38,13 @@ def _train(args: Namespace, device_type: str) -> int:
     except (ModuleNotFoundError, RuntimeError) as error:  # no Megatron, or the wrong one
         print(f"mindspeed-muon train: {error}", file=sys.stderr)
         return 1
-    from mindspeed_muon.cli.train.loop import train  # Megatron may be imported only now
+    from mindspeed_muon.cli.train.compare import compare  # Megatron may be imported only now
+    from mindspeed_muon.cli.train.loop import train
     from mindspeed_muon.mcore.checkpoint.header import CheckpointError
 
+    if args.compare:
+        compare(args)
+        return 0
     try:
         train(args, device_type)
     except CheckpointError as error:

@@ -1,5 +1,6 @@
 """The flags of `mindspeed-muon train`."""
 
+import importlib.util
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -28,6 +29,7 @@ _NEEDS = {
     "no_save_optim": "save",
     "no_load_optim": "load",
     "finetune": "load",
+    **dict.fromkeys(["compare_adam_lr", "compare_adam_iters", "seeds", "plot"], "compare"),
 }
 
 
@@ -57,6 +59,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--ckpt-format", choices=["torch", "torch_dist"], default="torch_dist")
     for name in ("no-save-optim", "no-load-optim", "finetune"):
         group.add_argument(f"--{name}", action="store_true")
+
+    group = parser.add_argument_group("comparison with AdamW")
+    group.add_argument("--compare", action="store_true", help="Train with both, validating every --log-interval.")
+    group.add_argument("--compare-adam-lr", type=non_negative, metavar="X", help="AdamW's own --lr.")
+    group.add_argument("--compare-adam-iters", type=positive_int, metavar="N", help="AdamW's own --train-iters.")
+    group.add_argument("--seeds", type=positive_int, metavar="N", help="Runs of each optimizer (default 1).")
+    group.add_argument("--plot", type=Path, metavar="FILE", help="Default: compare.png.")
     MuonOptimizerFeature().register_args(parser)
 
 
@@ -86,7 +95,28 @@ def complete(args: Namespace, world_size: int) -> None:
         raise ValueError("this command cannot checkpoint Megatron's distributed Adam; drop --use-distributed-optimizer")
     if args.optimizer == "adam" and args.overlap_param_gather and not args.use_distributed_optimizer:
         raise ValueError("--overlap-param-gather needs --use-distributed-optimizer")
+    if args.compare:
+        _complete_comparison(args)
     MuonOptimizerFeature().check_flags(args)
+
+
+def _complete_comparison(args: Namespace) -> None:
+    args.seeds, args.plot = args.seeds or 1, args.plot or Path("compare.png")
+    if args.save or args.load or args.exit_interval or args.muon_log_interval or args.optimizer == "adam":
+        raise ValueError(
+            "--compare makes whole runs of its own; "
+            "remove --save, --load, --exit-interval, --muon-log-interval and --optimizer adam"
+        )
+    if args.lr_warmup_iters >= (args.compare_adam_iters or args.train_iters) or args.min_lr > (
+        args.compare_adam_lr or args.lr
+    ):
+        raise ValueError(
+            "--compare-adam-iters must exceed --lr-warmup-iters, and --compare-adam-lr be at least --min-lr"
+        )
+    if args.plot.suffix not in (".png", ".svg", ".pdf") or not args.plot.parent.is_dir():
+        raise ValueError(f"--plot: got {args.plot}; give a .png, .svg or .pdf file in a directory that exists")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("--compare draws with matplotlib; pip install matplotlib")
 
 
 def _complete_layout(args: Namespace) -> None:

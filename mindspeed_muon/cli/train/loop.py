@@ -3,18 +3,14 @@
 from argparse import Namespace
 
 import torch.distributed as dist
-from megatron.core import parallel_state
 
 from mindspeed_muon.cli.ranks import say
 from mindspeed_muon.cli.train import checkpoints
-from mindspeed_muon.cli.train.model import LAYOUT, build_models, model_config
 from mindspeed_muon.cli.train.trainer import Step, Trainer
 
 
 def train(args: Namespace, device_type: str) -> None:
-    parallel_state.initialize_model_parallel(**{name: getattr(args, name) for name in LAYOUT})
-    config = model_config(args)
-    trainer = Trainer(args, config, build_models(args, config))
+    trainer = Trainer.build(args)
     if args.load:
         found = checkpoints.load(trainer)
         say(f"loaded {args.load}, at step {trainer.iteration}" if found else f"no checkpoint in {args.load} yet")

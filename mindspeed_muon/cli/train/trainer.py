@@ -15,6 +15,7 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
+from mindspeed_muon.cli.train.model import LAYOUT, build_models, model_config
 from mindspeed_muon.cli.train.text import Text
 from mindspeed_muon.core.device import synchronize
 
@@ -63,6 +64,14 @@ class Trainer:
         if args.overlap_grad_reduce:
             no_sync = [chunk.no_sync for chunk in self.chunks]
             config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
+
+    @classmethod
+    def build(cls, args: Namespace) -> "Trainer":
+        """A fresh model. Every trainer of one process must have the same parallel layout."""
+        if not parallel_state.model_parallel_is_initialized():
+            parallel_state.initialize_model_parallel(**{name: getattr(args, name) for name in LAYOUT})
+        config = model_config(args)
+        return cls(args, config, build_models(args, config))
 
     def step(self) -> Step:
         started = self._clock()

@@ -1,0 +1,178 @@
+"""Ours and each peer, set to the one update that all of them can do.
+
+That is five steps of the `simple` table on Nesterov momentum, scaled by shape, with weight decay.
+"""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.core import reference
+from mindspeed_muon.core.coefficients import coefficients
+from mindspeed_muon.core.records import whole_matrix
+from mindspeed_muon.core.rule import Rule, update_scale
+from mindspeed_muon.optim import Muon
+
+LR, WD = 0.02, 0.1
+UPDATE = MuonConfig(nesterov=True, scale_mode="shape_scaling", coefficient_type="simple")
+Step = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    step: Step
+    is_peer: bool
+    parameters: Sequence[Tensor] = ()  # those whose first update can be held to fp64; they start at zero
+
+    def first_step_error(self) -> float | None:
+        self.step()
+        errors = []
+        for parameter in {parameter.shape: parameter for parameter in self.parameters}.values():
+            expected = reference.orthogonalize(_gradient(*parameter.shape).double(), UPDATE, torch.float64)
+            expected *= -LR * update_scale(UPDATE.scale_mode, *parameter.shape)
+            errors.append(float((parameter.detach().cpu() - expected).norm() / expected.norm()))
+        return max(errors, default=None)
+
+
+def _gradient(rows: int, columns: int) -> Tensor:
+    return torch.randn(rows, columns, generator=torch.Generator().manual_seed(0))
+
+
+def available(shapes: list[tuple[int, int]], dtype: torch.dtype, device_type: str) -> tuple[list[Contender], list[str]]:
+    """Those that run here at this precision, and a line for each of the others."""
+    own = {"mindspeed_muon": _ours, "plain reference": _reference}
+    if device_type == "cuda" and importlib.util.find_spec("triton"):
+        own["mindspeed_muon, syrk"] = _ours_with_syrk
+    peers = {
+        "torch.optim.Muon": _torch,
+        "emerging-optimizers": _emerging,
+        "gram-newton-schulz": _gram_newton_schulz,
+        "MindSpeed": _mindspeed,
+    }
+    entered, absent = [], []
+    for name, make in {**own, **peers, "fused AdamW": _adamw}.items():
+        parameters = [torch.nn.Parameter(torch.zeros(shape, device=device_type)) for shape in shapes]
+        for parameter in parameters:
+            parameter.grad = _gradient(*parameter.shape).to(device_type)
+        try:
+            with contextlib.redirect_stdout(None):
+                step = make(parameters, dtype)
+        except ImportError as error:
+            absent.append(f"  without {name}: {error}")
+        else:
+            entered.append(Contender(name, step, name in peers, () if make is _adamw else parameters))
+    return entered, absent
+
+
+def _our_arguments(parameters: Sequence[Tensor], dtype: torch.dtype) -> dict[str, Any]:
+    is_default = dtype == torch.bfloat16 and parameters[0].device.type != "cpu"  # our 16 bits are fp16 there
+    return {
+        "params": parameters,
+        "lr": LR,
+        "weight_decay": WD,
+        "ns_dtype": None if is_default else dtype,
+        "shard": False,
+    }
+
+
+def _ours(parameters: Sequence[Tensor], dtype: torch.dtype) -> Step:
+    return Muon(**_our_arguments(parameters, dtype)).step
+
+
+def _ours_with_syrk(parameters: Sequence[Tensor], dtype: torch.dtype) -> Step:
+    class WithSyrk(Muon):
+        def _rule(self, group: dict[str, Any], like: Tensor) -> Rule:
+            rule = super()._rule(group, like)
+            return replace(
+                rule, batcher=replace(rule.batcher, iteration=replace(rule.batcher.iteration, use_syrk=True))
+            )
+
+    return WithSyrk(**_our_arguments(parameters, dtype)).step
+
+
+def _reference(parameters: Sequence[Any], dtype: torch.dtype) -> Step:
+    items = [(whole_matrix("", *p.shape), p, torch.zeros_like(p), p.grad) for p in parameters]
+
+    def step() -> None:
+        for item in items:
+            reference.step(UPDATE, *item, LR, WD, dtype)
+
+    return step
+
+
+def _adamw(parameters: Sequence[Tensor], dtype: torch.dtype) -> Step:
+    return torch.optim.AdamW(parameters, lr=LR, weight_decay=WD, fused=True).step
+
+
+def _require_16_bits(dtype: torch.dtype) -> None:
+    if dtype == torch.float32:
+        raise ImportError("it iterates in 16 bits only")
+
+
+def _torch(parameters: Sequence[Tensor], dtype: torch.dtype) -> Step:
+    _require_16_bits(dtype)
+    if not hasattr(torch.optim, "Muon"):
+        raise ImportError("it came with torch 2.9")
+    return torch.optim.Muon(parameters, lr=LR, weight_decay=WD).step
+
+
+def _nvidia_style(optimizer: Any, parameters: Sequence[Tensor], dtype: torch.dtype) -> Step:
+    precision = "highest" if dtype == torch.float32 else "medium"
+    settings = {"nesterov": True, "coefficient_type": "simple", "scale_mode": "shape_scaling"}
+    step: Step = optimizer(parameters, lr=LR, weight_decay=WD, fp32_matmul_prec=precision, **settings).step
+    return step
+
+
+def _emerging(parameters: Sequence[Tensor], dtype: torch.dtype) -> Step:
+    return _nvidia_style(
+        importlib.import_module("emerging_optimizers.orthogonalized_optimizers").Muon, parameters, dtype
+    )
+
+
+def _mindspeed(parameters: Sequence[Tensor], dtype: torch.dtype) -> Step:
+    return _nvidia_style(mindspeed_module("emerging_optimizers").TensorParallelMuon, parameters, dtype)
+
+
+def _gram_newton_schulz(parameters: Sequence[Tensor], dtype: torch.dtype) -> Step:
+    _require_16_bits(dtype)
+    step: Step = (
+        importlib.import_module("gram_newton_schulz")
+        .Muon(
+            parameters,
+            lr=LR,
+            weight_decay=WD,
+            adjust_lr=lambda lr, shape: lr * update_scale(UPDATE.scale_mode, *shape[-2:]),
+            ns_coefficients=coefficients("simple", 5),
+            ns_use_kernels=parameters[0].device.type == "cuda",
+            gram_newton_schulz_restart_iterations=[2],
+        )
+        .step
+    )
+    return step
+
+
+def mindspeed_module(name: str) -> Any:
+    """A module of the Muon in the checkout that MINDSPEED names, without the rest, which would import torch_npu."""
+    root = os.environ.get("MINDSPEED", "")
+    if not root or not os.path.isdir(os.path.join(root, "mindspeed", "core", "optimizer", "muon")):
+        raise ImportError("MINDSPEED does not name a checkout that has a Muon")
+    for package in ("mindspeed", "mindspeed.core", "mindspeed.core.optimizer"):
+        bare = ModuleType(package)
+        bare.__path__ = [os.path.join(root, *package.split("."))]
+        sys.modules.setdefault(package, bare)
+    arguments: Any = ModuleType("mindspeed.args_utils")
+    arguments.get_full_args = Namespace
+    sys.modules.setdefault(arguments.__name__, arguments)
+    return importlib.import_module(f"mindspeed.core.optimizer.muon.{name}")

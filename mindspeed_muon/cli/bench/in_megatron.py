@@ -1,0 +1,79 @@
+"""The Megatron optimizer's whole step on one rank, with its copies, norm and clipping, beside MindSpeed's."""
+
+import contextlib
+import copy
+import importlib
+from argparse import Namespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from mindspeed_muon.cli import ranks
+from mindspeed_muon.cli.bench import measures, race, title
+from mindspeed_muon.cli.bench.contenders import Contender, mindspeed_module
+from mindspeed_muon.cli.bench.presets import model_flags
+from mindspeed_muon.cli.train import arguments, switch_on
+
+
+def main(args: Namespace) -> int:
+    return ranks.run(_bench, args, 1)
+
+
+def _bench(args: Namespace, device_type: str) -> int:
+    print(measures.machine(device_type))
+    for preset in args.preset:
+        for precision in args.precision:
+            flags = f"{model_flags(preset, device_type, args.hidden_size)} --bf16"
+            floor = "highest" if precision == "fp32" else "medium"
+            ours, adam = _trainer(f"{flags} --muon-fp32-matmul-prec {floor}"), _trainer(f"{flags} --optimizer adam")
+            entered, absent = [_contender("mindspeed_muon", ours, ours.optimizer)], []
+            try:
+                other = _trainer(f"{flags} --optimizer adam")
+                entered.append(_contender("MindSpeed", other, _mindspeeds(other, floor)))
+            except ImportError as error:
+                absent.append(f"  without MindSpeed: {error}")
+            entered.append(_contender("Megatron's AdamW", adam, adam.optimizer))
+            dtype = torch.float32 if precision == "fp32" else torch.bfloat16
+            print(f"\n{title(preset, args, device_type)}, bf16 weights, {precision} iteration, in Megatron")
+            print(race(entered, dtype, args.repeats, device_type), *absent, sep="\n", flush=True)
+    return 0
+
+
+def _trainer(flags: str) -> Any:
+    args = arguments.parse(flags, world_size=1)
+    switch_on(args)
+    with contextlib.redirect_stdout(None):  # the start-up table
+        return importlib.import_module("mindspeed_muon.cli.train.trainer").Trainer.build(args)
+
+
+def _contender(name: str, trainer: Any, optimizer: Any) -> Contender:
+    (chunk,) = trainer.chunks
+    for group in optimizer.param_groups:
+        group.update(lr=1e-3, weight_decay=0.1 * group["wd_mult"])
+    gradients = [(buffer.grad_data, torch.randn_like(buffer.grad_data)) for buffer in chunk.buffers]
+
+    def step() -> None:
+        for buffer, gradient in gradients:  # afresh, so that every step has to clip
+            buffer.copy_(gradient)
+        optimizer.step()
+
+    return Contender(name, step, is_peer=name == "MindSpeed")
+
+
+def _mindspeeds(trainer: Any, precision: str) -> Any:
+    """Built by its own factory wrapper, with the one patch that the wrapper needs."""
+    adaptor, host = mindspeed_module("adaptor"), importlib.import_module("megatron.core.optimizer")
+    config = copy.copy(trainer.optimizer.config)
+    vars(config).update(
+        optimizer="muon",
+        muon_fp32_matmul_prec=precision,
+        muon_nesterov=False,
+        muon_split_qkv=True,
+        muon_tp_mode="blockwise",
+    )
+    inner = adaptor.get_megatron_optimizer_based_on_param_groups_wrapper(
+        host._get_megatron_optimizer_based_on_param_groups
+    )
+    with patch.object(host, "_get_megatron_optimizer_based_on_param_groups", inner):
+        return adaptor.get_megatron_optimizer_muon_wrapper(host.get_megatron_optimizer)(config, trainer.chunks)
