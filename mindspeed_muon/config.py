@@ -102,7 +102,7 @@ class MuonConfig:
 
     def _check_effects(self) -> None:
         """A setting that nothing would read is a mistake."""
-        idle = {
+        idle: dict[str, tuple[Any, ...]] = {
             "without --muon-scalar-optimizer lion": (self.scalar_optimizer != "lion", "lion_beta1", "lion_beta2"),
             "without --muon-variant normuon or adamuon": (self.variant == "muon", "beta2"),
             "with --muon-variant adamuon, which has its own": (

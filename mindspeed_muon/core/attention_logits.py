@@ -23,7 +23,7 @@ def largest_logits(
     """
     tokens, batch, heads, size = query.shape
     groups = key.shape[2]
-    # Never the whole sequence, and two tiles of scores fit in the scratch.
+    # Never the whole sequence, and two fp32 tiles of scores fit in the scratch.
     tile = max(1, min(-(-tokens // 4), int((scratch_bytes / (8 * batch * heads)) ** 0.5)))
     positions = torch.arange(tokens, device=query.device)
     earliest = _earliest_visible(positions, window, packing)
@@ -39,7 +39,7 @@ def largest_logits(
             if first == start or window is not None or packing is not None:
                 hidden = (positions[columns] > positions[rows, None]) | (positions[columns] < earliest[rows, None])
                 scores.masked_fill_(hidden, -torch.inf)
-            largest = torch.maximum(largest, scores.amax((0, 2, 3)).float())
+            largest = torch.maximum(largest, scores.float().amax((0, 2, 3)))  # Ascend documents no bf16 amax
     return largest
 
 

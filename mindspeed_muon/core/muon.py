@@ -60,13 +60,15 @@ class MuonUpdate:
                 decay(weights, rates.lr * rates.weight_decay)
             for batches in self._rounds:
                 stacks = [self._directions(batch, gradients, states, rates) for batch in batches]
-                kinds = [batch.kind for batch in batches]
-                updates = orthogonalize_round(stacks, kinds, iteration or self.rule.batcher.iteration, self._tp_group)
-                for batch, stack, update in zip(batches, stacks, updates, strict=True):
-                    update = update if update.dtype == stack.dtype else stack.copy_(update)
+                stacks = self._orthogonalize(batches, stacks, iteration or self.rule.batcher.iteration)
+                for batch, update in zip(batches, stacks, strict=True):
                     self._normalize(batch, update, states, rates)
                     self._apply(batch, update, weights, rates)
-                del stacks, updates, stack, update  # or two rounds' scratch would be held at once
+                del stacks, update  # or two rounds' scratch would be held at once
+
+    def _orthogonalize(self, batches: Sequence["_Slots"], stacks: list[Tensor], iteration: Iteration) -> list[Tensor]:
+        updates = orthogonalize_round(stacks, [batch.kind for batch in batches], iteration, self._tp_group)
+        return [new if new.dtype == old.dtype else old.copy_(new) for old, new in zip(stacks, updates, strict=True)]
 
     def _directions(self, batch: "_Slots", gradients: Sequence[Tensor], states: States, rates: Rates) -> Tensor:
         stack = batch.stack([states[index][MOMENTUM] for index in batch.parameters])
@@ -147,6 +149,6 @@ class _Slots:
         return [slot.unflatten(1, (m.blocks.runs, -1)) if m.blocks.runs > 1 else slot for slot, m in pairs]
 
     def stack(self, tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
-        stack = tensors[0].new_empty(self._shape, dtype=dtype)
+        stack = torch.empty(self._shape, dtype=dtype or tensors[0].dtype, device=tensors[0].device)
         torch._foreach_copy_(self.split(stack), self.views(tensors))
         return stack

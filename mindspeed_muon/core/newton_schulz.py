@@ -120,7 +120,7 @@ def _normalize(batch: Tensor, group: dist.ProcessGroup | None, factor: float, fl
     """Scale each matrix to a Frobenius norm of 1, in place. A zero matrix stays zero."""
     peak, norm = _divide_by_peak(batch)
     if group is None:
-        norm.clamp_min_(1)
+        norm = norm.clamp(min=1)
         return batch.div_(norm if (factor, floor) == (1, 0) else factor * norm + floor / peak)
     assert (factor, floor) == (1, 0), "no sharded rule has a margin"
     # Each rank fills its own column, so one sum brings every shard's norm to all.
@@ -128,12 +128,12 @@ def _normalize(batch: Tensor, group: dist.ProcessGroup | None, factor: float, fl
     norms[:, :, group.rank()] = (peak * norm)[:, :, 0]
     dist.all_reduce(norms, group=group)
     shared_peak, shared_norm = _divide_by_peak(norms)
-    return batch.mul_(peak.div_(shared_peak).div_(shared_norm.clamp_min_(1)))
+    return batch.mul_(peak.div_(shared_peak).div_(shared_norm.clamp(min=1)))
 
 
 def _divide_by_peak(batch: Tensor) -> tuple[Tensor, Tensor]:
     """Divide each matrix by its largest magnitude, so that its squares cannot underflow. Returns that, and the norm."""
-    peak = torch.maximum(batch.amax((1, 2), keepdim=True), batch.amin((1, 2), keepdim=True).neg_()).clamp_min_(_TINY)
+    peak = torch.maximum(batch.amax((1, 2), keepdim=True), -batch.amin((1, 2), keepdim=True)).clamp(min=_TINY)
     # Row by row, because one long fp32 sum drops its small terms.
     row_norms = torch.linalg.vector_norm(batch.div_(peak), dim=2, keepdim=True)
     return peak, torch.linalg.vector_norm(row_norms, dim=1, keepdim=True)

@@ -36,7 +36,7 @@ def symmetric_product(
     edges = panel_edges(size, panel_rows)
     if len(edges) == 2:
         return multiply(left, right, addend)
-    result = left.new_empty(count, size, size)
+    result = torch.empty(count, size, size, dtype=left.dtype, device=left.device)
     for start, stop in pairwise(edges):
         added = None if addend is None else addend[:, start:stop, :stop]
         panel = multiply(left[:, start:stop], right[:, :, :stop], added)

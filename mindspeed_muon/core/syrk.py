@@ -63,7 +63,7 @@ def _symmetric_product(  # type: ignore[no-untyped-def]
 def symmetric_product(
     left: Tensor, right: Tensor, addend: Tensor | None = None, beta: float = 1, alpha: float = 1
 ) -> Tensor:
-    """As `symmetric.symmetric_product`. The tile sizes follow from shape and dtype, since autotuning goes by timings."""
+    """As `symmetric.symmetric_product`. Tile sizes follow from shape and dtype: autotuning goes by timings."""
     count, size, inner = left.shape
     result = left.new_empty(count, size, size)
     tile = 128 if size >= 1024 and left.dtype != torch.float32 else 64

@@ -27,11 +27,11 @@ def normalize_neurons(
         dist.all_reduce(means, group=group)
         means /= group.size()
     moment.mul_(beta2).add_(means * (1 - beta2))
-    factors = moment.to(means.dtype).clamp_min(1e-10).rsqrt()
+    factors = moment.to(means.dtype).clamp(min=1e-10).rsqrt()
     totals = torch.stack([means, means * factors.square()]).sum((2, 3), keepdim=True)
     if group and not is_cut:
         dist.all_reduce(totals, group=group)
-    update.mul_(factors * (totals[0] / totals[1].clamp_min(1e-30)).sqrt())
+    update.mul_(factors * (totals[0] / totals[1].clamp(min=1e-30)).sqrt())
 
 
 def adam_direction(momentum: Tensor, second_moment: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ def normalize_rms(update: Tensor, group: dist.ProcessGroup | None = None) -> Non
 
 def add_cautious_decay(update: Tensor, weights: Tensor, rate: Scalar) -> None:
     """Add `rate * weights` wherever the update is not already growing the weight."""
-    update.add_(weights * (update * weights >= 0) * rate)
+    update.addcmul_(weights, (update * weights).ge_(0).mul_(rate))
 
 
 def neuron_views(rule: Rule, record: Record, moment: Tensor) -> dict[Blocks, Tensor]:

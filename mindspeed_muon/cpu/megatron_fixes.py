@@ -47,7 +47,7 @@ def _accept_tensors_as_splits() -> None:
     def all_to_all_single(
         output: Any, input: Any, output_split_sizes: Any = None, input_split_sizes: Any = None, **kwargs: Any
     ) -> Any:
-        splits = [s.tolist() if torch.is_tensor(s) else s for s in (output_split_sizes, input_split_sizes)]
+        splits: list[Any] = [s.tolist() if torch.is_tensor(s) else s for s in (output_split_sizes, input_split_sizes)]
         return real(output, input, *splits, **kwargs)
 
     dist.all_to_all_single = all_to_all_single  # type: ignore[assignment]

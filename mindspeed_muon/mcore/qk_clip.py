@@ -99,7 +99,7 @@ class QKClip:
     def apply(self, maxima: Sequence[Tensor]) -> None:
         """Scales the masters, from which the weights are then copied."""
         for index, master, exponents in self._targets:
-            shrinkage = self._threshold / maxima[index].clamp_min(self._threshold)
+            shrinkage = self._threshold / maxima[index].clamp(min=self._threshold)
             factors = shrinkage[:, None].pow(exponents)
             master.view(factors.numel(), -1).mul_(factors.view(-1, 1))
 

@@ -27,4 +27,4 @@ def global_zero_count(counted: Sequence[Tensor], device: torch.device) -> int:
     for tensor in counted:
         total -= torch.count_nonzero(tensor)
     dist.all_reduce(total)
-    return int(total.item())
+    return int(total.cpu())  # Ascend documents item() for fp32 only

@@ -50,7 +50,7 @@ def stored_keys(keys: Iterable[str]) -> dict[str, dict[str, str]]:
 
 def sharded_header(checkpoint: dict[str, Any], model_keys: Iterable[str]) -> dict[str, Any]:
     counts = [int(value) for _, key, value in nested_items_iter(checkpoint["optimizer"]) if key in _STEP_KEYS]
-    described = {"steps": max(counts, default=checkpoint["iteration"]), "shape": None, "checksums": {}}
+    described: dict[str, Any] = {"steps": max(counts, default=checkpoint["iteration"]), "shape": None, "checksums": {}}
     return {**_header(checkpoint), "parameters": dict.fromkeys(model_keys, described)}
 
 

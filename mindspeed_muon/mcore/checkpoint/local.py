@@ -44,7 +44,7 @@ def pieces_of(holdings: Iterable[Holding]) -> dict[str, list[Piece]]:
 def checksum(tensor: Tensor) -> int:
     """The sum of the bit patterns, which is the same however the tensor is cut up or transposed."""
     bits = tensor.reshape(-1).view(torch.int32)
-    return sum(int(part.sum(dtype=torch.int64)) for part in bits.split(2**24))
+    return sum(int(part.long().sum().cpu()) for part in bits.split(2**22))
 
 
 def state_dict(owned: RankState) -> dict[str, Any]:
