@@ -1,0 +1,43 @@
+"""Checkpoints that earlier releases wrote. They are never regenerated: a new format version adds a new folder.
+
+Each was written on two ranks by `write`, which must be called from inside its folder so that no path is stored.
+"""
+
+import os
+import pickletools
+
+import pytest
+import torch
+
+from tests.support import runs
+from tests.support.pool import ROOT
+
+RELEASED = ROOT / "tests/released_checkpoints"
+FLAGS = f"""--num-layers 1 --hidden-size 8 --ffn-hidden-size 8 --num-attention-heads 2 --num-query-groups 1 --bf16
+    {runs.LLAMA} {runs.LAYER_WISE} --muon-variant normuon"""
+
+
+def write(ranks, version):
+    ranks(2, os.chdir, RELEASED / version)
+    for form in ("torch", "torch_dist"):
+        result = runs.run(ranks, 2, f"{FLAGS} --save {form} --ckpt-format {form} --save-interval 2", 2, runs.gradient)
+    torch.save(result.tensors, RELEASED / version / "expected.pt")
+
+
+@pytest.mark.parametrize("version", ["v1"])
+@pytest.mark.parametrize("form", ["torch", "torch_dist"])
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_released_checkpoint_opens_whole_and_trains_on(ranks, version, form, size):
+    flags, expected = f"{FLAGS} --load {RELEASED / version / form}", RELEASED / version / "expected.pt"
+    torch.testing.assert_close(runs.run(ranks, size, flags, 0).tensors, torch.load(expected), rtol=0, atol=0)
+    resumed, uninterrupted = (
+        runs.run(ranks, size, flags, 1, runs.gradient),
+        runs.run(ranks, size, FLAGS, 3, runs.gradient),
+    )
+    torch.testing.assert_close(resumed.tensors["fp32_param"], uninterrupted.tensors["fp32_param"])
+
+
+def test_they_hold_no_path_of_the_machine_that_wrote_them():
+    (metadata,) = RELEASED.glob("v1/torch_dist/*/.metadata")
+    strings = [value for _, value, _ in pickletools.genops(metadata.read_bytes()) if isinstance(value, str)]
+    assert strings and not any(value.startswith("/") for value in strings)
