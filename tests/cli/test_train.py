@@ -1,3 +1,5 @@
+import json
+import math
 import re
 import sys
 
@@ -82,3 +84,19 @@ def test_the_launcher_runs_a_script_with_its_flags_and_the_plugin(tmp_path):
     status, output = execute([sys.executable, "-m", "mindspeed_muon", tmp_path / "script.py", f"@{tmp_path}/run.args"])
     assert "__main__ found ['--optimizer', 'muon', '--size', 'big']" in output
     assert status == 2 and "run.args:2: argument --size" in output
+
+
+def test_compare_trains_both_from_the_same_start_and_draws_them(tmp_path):
+    pytest.importorskip("matplotlib")
+    flags = (
+        "--hidden-size 32 --seq-length 16 --train-iters 20 --log-interval 10 --eval-iters 2 --use-distributed-optimizer"
+    )
+    more = "--compare --seeds 2 --compare-adam-lr 1e-9 --compare-adam-iters 30 --compare-adam-warmup 25"
+    status, output = execute([*TRAIN, *flags.split(), *more.split()], cwd=tmp_path)
+    assert status == 0 and "Muon reached AdamW's final loss in 33% of the tokens" in output, output
+    assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
+    curves = json.loads((tmp_path / "compare.json").read_text())
+    adam, muon = curves["AdamW, lr 1e-09"], curves["Muon, lr 0.003"]
+    assert [point["tokens"] for point in adam[1]] == [2560, 5120, 7680]
+    assert adam[0][-1]["loss"] == pytest.approx(math.log(256), abs=0.1)
+    assert muon[0][-1]["loss"] != muon[1][-1]["loss"] < 5

@@ -35,6 +35,19 @@ from mindspeed_muon.plugin import MuonOptimizerFeature
 (feature,) = [f for f in MindSpeedFeaturesManager.FEATURES_LIST if f.feature_name == "muon_optimizer"]
 assert isinstance(feature, MindSpeedFeature) and isinstance(feature, MuonOptimizerFeature)
 """
+# --async-log-allreduce wants a script whose loss function also returns the handle of its reduction.
+ASYNC_LOSS = """
+import megatron.training, torch
+def pretrain(data, model, kind, forward_step, real=megatron.training.pretrain, **options):
+    def forward(batches, model):
+        def with_handle(output):
+            *loss, report = loss_function(output)
+            return *loss, (report, torch.distributed.barrier(async_op=True)) if model.training else report
+        output, loss_function = forward_step(batches, model)
+        return output, with_handle
+    real(data, model, kind, forward, **options)
+megatron.training.pretrain = pretrain
+"""
 REPATCH = "import mindspeed.megatron_adaptor as adaptor\nhasattr(adaptor, 'repatch') and adaptor.repatch({})\n"
 
 
@@ -63,9 +76,10 @@ def test_tensor_and_expert_parallel_losses_equal_plain_megatrons():
 )
 def test_features_that_touch_the_step_or_checkpoints_train_and_resume(tmp_path, features, form):
     flags = f"{FLAGS} {features} --ckpt-format {form}"
-    log = pretrain(2, f"{flags} --save {tmp_path}", FAKE_NPU + OURS)
+    set_up = FAKE_NPU + OURS + ASYNC_LOSS * ("--async-log-allreduce" in features)
+    log = pretrain(2, f"{flags} --save {tmp_path}", set_up)
     assert_same_run(log, pretrain(2, FLAGS))
-    assert_same_run(pretrain(2, f"{flags} {resuming(tmp_path)}", FAKE_NPU + OURS), log, skipped=3, exact=True)
+    assert_same_run(pretrain(2, f"{flags} {resuming(tmp_path)}", set_up), log, skipped=3, exact=True)
 
 
 def test_a_feature_that_cannot_work_is_refused_by_name():

@@ -43,6 +43,18 @@ FLAGS = {
     "--muon-ns-algorithm": ("muon_ns_algorithm", "auto", "gram", "gram", ["auto", "standard", "gram"]),
     "--muon-grad-sync": ("muon_grad_sync", "reduce", "all-reduce", "all-reduce", ["reduce", "all-reduce"]),
     "--muon-scratch-mb": ("muon_scratch_mb", None, "64", 64.0, None),
+    "--muon-variant": ("muon_variant", "muon", "normuon", "normuon", ["muon", "normuon", "adamuon"]),
+    "--muon-beta2": ("muon_beta2", 0.95, "0.9 --muon-variant adamuon", 0.9, None),
+    "--muon-lr": ("muon_lr", None, "0.02", 0.02, None),
+    "--muon-log-interval": ("muon_log_interval", 0, "10", 10, None),
+    "--qk-clip": ("qk_clip", False, "", True, None),
+    "--qk-clip-threshold": ("qk_clip_threshold", 100, "50 --qk-clip", 50, None),
+    "--qk-clip-alpha": ("qk_clip_alpha", 0.5, "1 --qk-clip", 1, None),
+    "--qk-clip-interval": ("qk_clip_interval", 1, "4 --qk-clip", 4, None),
+    **{
+        f"--muon-{name}": (f"muon_{name}".replace("-", "_"), False, "", True, None)
+        for name in ("cautious-wd", "match-adamw-rms", "split-glu", "split-per-head", "split-mla", "use-syrk")
+    },
 }
 
 
@@ -77,6 +89,13 @@ def test_each_flag_keeps_its_destination_default_and_choices_and_reaches_the_con
 def test_no_flag_is_ignored_under_another_optimizer(flag):
     with pytest.raises(ValueError, match="has no effect without --optimizer muon"):
         validated(f"{flag} {FLAGS[flag][2]}")
+
+
+def test_patterns_add_up_over_repeated_flags_and_need_muon():
+    args = validated("--optimizer muon --muon-exclude a b --muon-include c --muon-exclude d")
+    assert (config_from(args).exclude, config_from(args).include) == (("a", "b", "d"), ("c",))
+    with pytest.raises(ValueError, match="--muon-include has no effect"):
+        validated("--muon-include c")
 
 
 def test_flags_register_twice_and_beside_a_hosts_own():
@@ -144,6 +163,8 @@ def test_post_validation_alone_also_rewrites_and_warns():
         ({"num_distributed_optimizer_instances": 2}, ValueError, "--num-distributed-optimizer-instances 2.*remove"),
         ({"ddp_pad_buckets_for_high_nccl_busbw": True}, ValueError, "--ddp-pad-buckets"),
         ({"use_legacy_models": True}, ValueError, "--use-legacy-models"),
+        ({"qk_clip": True, "reset_attention_mask": True}, ValueError, "--qk-clip.*--reset-attention-mask"),
+        ({"muon_log_interval": 5, "tensorboard_dir": None}, ValueError, "--muon-log-interval.*--tensorboard-dir"),
         ({"yaml_cfg": "a.yaml"}, ValueError, "--yaml-cfg"),
         ({"non_persistent_ckpt_type": "local"}, ValueError, "--non-persistent-ckpt-type local"),
         ({"optimizer_selection": "fused_ema_adamw"}, ValueError, "--optimizer-selection fused_ema_adamw"),
@@ -186,6 +207,15 @@ def test_host_options_that_cannot_be_honoured_are_refused_by_name(options, error
         "--muon-coefficient-type quintik",
         "--lion-beta1 1 --muon-scalar-optimizer lion",
         "--lion-beta2 0.5",
+        "--muon-beta2 0.5",
+        "--muon-lr 0",
+        "--muon-log-interval -1",
+        "--muon-nesterov --muon-variant adamuon",
+        "--muon-num-ns-steps 6 --muon-variant adamuon",
+        "--muon-scale-mode unit_rms_norm --muon-match-adamw-rms",
+        "--muon-no-split-qkv --muon-split-per-head",
+        "--qk-clip-threshold 50",
+        "--qk-clip-alpha 1.5 --qk-clip",
     ],
 )
 def test_a_value_out_of_range_is_refused_with_its_flag(flags):

@@ -29,7 +29,7 @@ _NEEDS = {
     "no_save_optim": "save",
     "no_load_optim": "load",
     "finetune": "load",
-    **dict.fromkeys(["compare_adam_lr", "compare_adam_iters", "seeds", "plot"], "compare"),
+    **dict.fromkeys(["compare_adam_lr", "compare_adam_iters", "compare_adam_warmup", "seeds", "plot"], "compare"),
 }
 
 
@@ -64,6 +64,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--compare", action="store_true", help="Train with both, validating every --log-interval.")
     group.add_argument("--compare-adam-lr", type=non_negative, metavar="X", help="AdamW's own --lr.")
     group.add_argument("--compare-adam-iters", type=positive_int, metavar="N", help="AdamW's own --train-iters.")
+    group.add_argument("--compare-adam-warmup", type=whole_number, metavar="N", help="AdamW's own --lr-warmup-iters.")
     group.add_argument("--seeds", type=positive_int, metavar="N", help="Runs of each optimizer (default 1).")
     group.add_argument("--plot", type=Path, metavar="FILE", help="Default: compare.png.")
     MuonOptimizerFeature().register_args(parser)
@@ -107,12 +108,13 @@ def _complete_comparison(args: Namespace) -> None:
             "--compare makes whole runs of its own; "
             "remove --save, --load, --exit-interval, --muon-log-interval and --optimizer adam"
         )
-    if args.lr_warmup_iters >= (args.compare_adam_iters or args.train_iters) or args.min_lr > (
-        args.compare_adam_lr or args.lr
-    ):
-        raise ValueError(
-            "--compare-adam-iters must exceed --lr-warmup-iters, and --compare-adam-lr be at least --min-lr"
-        )
+    for own, shared in {"lr": args.lr, "iters": args.train_iters, "warmup": args.lr_warmup_iters}.items():
+        if getattr(args, f"compare_adam_{own}") is None:
+            setattr(args, f"compare_adam_{own}", shared)
+    if args.compare_adam_warmup >= args.compare_adam_iters:
+        raise ValueError(f"--compare-adam-iters must exceed AdamW's warm-up ({args.compare_adam_warmup} steps)")
+    if args.compare_adam_lr < args.min_lr:
+        raise ValueError(f"--compare-adam-lr must be at least --min-lr ({args.min_lr})")
     if args.plot.suffix not in (".png", ".svg", ".pdf") or not args.plot.parent.is_dir():
         raise ValueError(f"--plot: got {args.plot}; give a .png, .svg or .pdf file in a directory that exists")
     if importlib.util.find_spec("matplotlib") is None:

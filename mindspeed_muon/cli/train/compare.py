@@ -25,9 +25,7 @@ def compare(args: Namespace) -> None:
     for name, its_args in {"AdamW": _for_adam(args), "Muon": args}.items():
         label = f"{name}, lr {its_args.lr:g}"
         curves[label] = [_curve(its_args, args.seed + offset, label) for offset in range(args.seeds)]
-    adam, muon = (
-        [Point(*map(mean, zip(*points, strict=True))) for points in zip(*runs, strict=True)] for runs in curves.values()
-    )
+    adam, muon = map(_mean_curve, curves.values())
     rows = [
         (label, f"{end.tokens:,}", f"{end.seconds:.1f}", f"{end.loss:.4f}")
         for label, end in zip(curves, (adam[-1], muon[-1]), strict=True)
@@ -45,10 +43,18 @@ def compare(args: Namespace) -> None:
         say(f"drew {args.plot}, from the points in {args.plot.with_suffix('.json')}")
 
 
+def _mean_curve(runs: list[list[Point]]) -> list[Point]:
+    return [
+        Point(points[0].tokens, mean(point.seconds for point in points), mean(point.loss for point in points))
+        for points in zip(*runs, strict=True)
+    ]
+
+
 def _for_adam(args: Namespace) -> Namespace:
     adam = copy.copy(args)
     adam.optimizer, adam.use_distributed_optimizer = "adam", args.use_layer_wise_distributed_optimizer
-    adam.lr, adam.train_iters = args.compare_adam_lr or args.lr, args.compare_adam_iters or args.train_iters
+    adam.lr, adam.train_iters = args.compare_adam_lr, args.compare_adam_iters
+    adam.lr_warmup_iters = args.compare_adam_warmup
     return adam
 
 
@@ -62,9 +68,8 @@ def _curve(args: Namespace, seed: int, label: str) -> list[Point]:
         if trainer.iteration % args.log_interval == 0 or trainer.iteration == args.train_iters:
             tokens = trainer.iteration * args.global_batch_size * args.seq_length
             points.append(Point(tokens, seconds, trainer.validation_loss()))
-            say(
-                f"{label}, seed {seed}: step {trainer.iteration}/{args.train_iters}, validation loss {points[-1].loss:.4f}"
-            )
+            step = f"step {trainer.iteration}/{args.train_iters}"
+            say(f"{label}, seed {seed}: {step}, validation loss {points[-1].loss:.4f}")
     return points
 
 

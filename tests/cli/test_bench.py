@@ -1,0 +1,53 @@
+"""That the benchmark measures the right things. Its timings are never judged here."""
+
+import os
+import re
+import sys
+
+import pytest
+import torch
+
+from mindspeed_muon.cli import main
+from mindspeed_muon.cli.bench.measures import Allocations
+from mindspeed_muon.cli.bench.timing import interleaved
+from tests.host.launching import HAS_BUILT_IN_MUON
+from tests.support.processes import execute
+
+SMALL = ["bench", "--hidden-size", "32", "--repeats", "2", "--preset", "llama"]
+
+
+@pytest.mark.parametrize(("precision", "most"), [("fp32", 1e-3), ("bf16", 0.1)])
+def test_every_contender_does_the_same_update_at_the_same_precision(capsys, monkeypatch, precision, most):
+    monkeypatch.delenv("MINDSPEED", raising=False)
+    assert main([*SMALL, "--precision", precision]) == 0
+    output = capsys.readouterr().out
+    errors = {
+        name: float(error) for name, error in re.findall(r"^  (\S+ ?\S+) .* (\d\.\de-\d+)$", output, re.MULTILINE)
+    }
+    assert {"mindspeed_muon", "plain reference"} <= errors.keys() and all(
+        most / 1e4 < e < most for e in errors.values()
+    )
+    assert ("torch.optim.Muon" in errors) == (precision == "bf16" and hasattr(torch.optim, "Muon"))
+    assert "fused AdamW" in output and "without MindSpeed" in output
+
+
+def test_the_megatron_step_is_timed_beside_adamw_and_mindspeeds():
+    status, output = execute([sys.executable, "-m", "mindspeed_muon", *SMALL, "--megatron"], cwd=os.sep)
+    assert status == 0 and "Megatron's AdamW" in output, output
+    assert ("fastest peer, MindSpeed" in output) == HAS_BUILT_IN_MUON
+
+
+def test_contenders_take_turns_after_a_warm_up():
+    calls = []
+    seconds = interleaved({name: lambda name=name: calls.append(name) for name in "ab"}, 2, "cpu")
+    assert "".join(calls) == "ababab" and [len(times) for times in seconds.values()] == [2, 2]
+
+
+def test_scratch_is_the_most_that_is_held_at_once():
+    given = torch.ones(100)
+    with Allocations() as counts:
+        first = given + 1
+        second = first.view(10, 10) * 2
+        del first, second
+        given.mul_(2).clone()
+    assert (counts.peak, counts.held) == (800, 0)
