@@ -11,5 +11,6 @@ export CUDA_DEVICE_MAX_CONNECTIONS=1
 exec torchrun --nproc-per-node "${DEVICES:-8}" --nnodes "${NNODES:-1}" --node-rank "${NODE_RANK:-0}" \
   --master-addr "${MASTER_ADDR:-127.0.0.1}" --master-port "${MASTER_PORT:-29500}" \
   -m mindspeed_muon "$MEGATRON_LM/pretrain_gpt.py" "@${RECIPE:-$(dirname "$0")/../configs/llama3-8b.args}" \
-  --data-path "$DATA_PATH" --split 99,1,0 --tokenizer-type HuggingFaceTokenizer --tokenizer-model "$TOKENIZER" \
+  --data-path "$DATA_PATH" --split 99,1,0 \
+  --tokenizer-type "${TOKENIZER_TYPE:-HuggingFaceTokenizer}" --tokenizer-model "$TOKENIZER" \
   --save "$CHECKPOINTS" --load "$CHECKPOINTS" --save-interval 1000 "$@"

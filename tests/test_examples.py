@@ -22,7 +22,8 @@ def launched_flags(script, folder):
     """What a launch script hands to pretrain_gpt.py. A torchrun of our own making prints it."""
     (folder / "torchrun").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
     (folder / "torchrun").chmod(0o755)
-    variables = dict.fromkeys(["MEGATRON_LM", "MINDSPEED", "DATA_PATH", "TOKENIZER", "CHECKPOINTS"], "a place")
+    variables = dict.fromkeys(["MEGATRON_LM", "MINDSPEED", "DATA_PATH", "CHECKPOINTS"], "a place")
+    variables["TOKENIZER"] = str(folder)
     status, output = execute([ROOT / "scripts" / script], PATH=f"{folder}{os.pathsep}{os.environ['PATH']}", **variables)
     launcher, _, flags = output.partition("a place/pretrain_gpt.py\n")
     assert status == 0 and launcher.endswith("-m\nmindspeed_muon\n"), output

@@ -76,8 +76,10 @@ class _HostAdam:
         for holding in held:
             by_steps[holding.steps].append(holding.master)
         adam = host_adam()
+        # MindSpeed's needs the count as a tensor up to 26.0.0, and takes one later; the others want a number.
+        count: Callable[[int], object] = torch.tensor if adam.__module__.startswith("mindspeed.") else int
         self._adam = adam(
-            [{"params": masters, "step": steps} for steps, masters in by_steps.items()],
+            [{"params": masters, "step": count(steps)} for steps, masters in by_steps.items()],
             betas=(host_config.adam_beta1, host_config.adam_beta2),
             eps=host_config.adam_eps,
             **({"fused": True} if adam is torch.optim.AdamW else {}),

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import sys
+from argparse import Namespace
 from typing import Any
 
 from mindspeed_muon.plugin.arguments import is_selected, read_command_line
@@ -41,6 +42,13 @@ def join() -> MuonOptimizerFeature:
         feature.register_patches(patches, early)
         patches.apply_patches()
     return feature
+
+
+def stand_in_for_megatrons_arguments(own: Namespace) -> None:
+    """For a program with a parser of its own: MindSpeed 2.1.0 copies Megatron's arguments into every config."""
+    if _ADAPTOR in sys.modules and importlib.util.find_spec("mindspeed.args_utils") is None:
+        values = vars(sys.modules[_ADAPTOR].get_mindspeed_args()) | vars(own)
+        importlib.import_module("megatron.training.global_vars").set_args(Namespace(**values))
 
 
 def _enlist(feature: MuonOptimizerFeature, features: list[Any]) -> bool:

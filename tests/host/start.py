@@ -13,6 +13,7 @@ import sys
 import torch
 import torch._dynamo  # noqa: F401
 
+import tests  # noqa: F401 (now, because a Megatron-LM checkout has a package of that name too)
 from mindspeed_muon import cpu
 
 

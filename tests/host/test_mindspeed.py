@@ -48,6 +48,14 @@ def pretrain(data, model, kind, forward_step, real=megatron.training.pretrain, *
     real(data, model, kind, forward, **options)
 megatron.training.pretrain = pretrain
 """
+# MindSpeed 2.1.0 leaves its LayerNorm untagged, so under any optimizer its gradient is not summed over TP ranks.
+TAG_LAYER_NORM = """
+import torch
+def reset_parameters(norm, real=torch.nn.LayerNorm.reset_parameters):
+    real(norm)
+    norm.weight.sequence_parallel = norm.bias.sequence_parallel = True
+torch.nn.LayerNorm.reset_parameters = reset_parameters
+"""
 REPATCH = "import mindspeed.megatron_adaptor as adaptor\nhasattr(adaptor, 'repatch') and adaptor.repatch({})\n"
 
 
@@ -64,7 +72,7 @@ def test_losses_equal_plain_megatrons_in_either_import_order(set_up):
 def test_tensor_and_expert_parallel_losses_equal_plain_megatrons():
     layout = "--tensor-model-parallel-size 2 --sequence-parallel --expert-model-parallel-size 2"
     flags = f"{MUON} {MOE} {OVERLAP} {layout} --expert-tensor-parallel-size 1 --muon-tp-mode distributed"
-    assert_same_run(pretrain(2, flags, FAKE_NPU + OURS), pretrain(2, flags))
+    assert_same_run(pretrain(2, flags, FAKE_NPU + OURS + TAG_LAYER_NORM), pretrain(2, flags))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ LAYOUT = f"--tensor-model-parallel-size 2 --sequence-parallel {OVERLAP} --no-loa
 CLIP = "--qk-clip --qk-clip-threshold 0.05 --qk-clip-alpha 0.3 --qk-clip-interval 2"
 # Megatron's MLA needs an attention kernel that only Transformer Engine has.
 PLAIN_ATTENTION = """
+import sys
+sys.argv.remove("--group-query-attention")  # which MLA does not take
 from megatron.core.models.gpt import gpt_layer_specs
 from tests.support.latent import PlainAttention
 gpt_layer_specs.DotProductAttention = PlainAttention

@@ -80,6 +80,13 @@ def test_another_dp_size_or_layer_wise_switched_finds_the_same_state(ranks, save
     runs.assert_identical(run(ranks, size, f"{flags} {layout} --load {directory}", 0), expected)
 
 
+@pytest.mark.parametrize("form", FORMATS)
+def test_another_cp_size_finds_the_same_state(ranks, saved, form):
+    flags = f"--bf16 --global-batch-size 24 {LAYER_WISE}"
+    directory, expected = saved(2, flags, form)
+    runs.assert_identical(run(ranks, 4, f"{flags} --load {directory}", 0, cp=2), expected)
+
+
 @pytest.mark.parametrize("size", [2, 8])
 def test_the_torch_format_loads_experts_at_another_dp_size(ranks, saved, size):
     flags = f"{SHARED} {ep(2)} {LAYER_WISE} --micro-batch-size 1"

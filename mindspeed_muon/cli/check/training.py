@@ -30,7 +30,8 @@ def make_trainer(flags: str) -> Trainer:
 
 def _weights(trainer: Trainer) -> Tensor:
     trainer.finish_weight_sync()
-    return torch.cat([parameter.detach().float().flatten() for parameter in trainer.models[0].parameters()])
+    named = dict(trainer.models[0].named_parameters())  # by name: under overlap MindSpeed 2.1.0 reorders them
+    return torch.cat([named[name].detach().float().flatten() for name in sorted(named)])
 
 
 def overlap() -> str:

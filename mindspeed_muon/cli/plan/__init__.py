@@ -2,8 +2,8 @@
 
 import json
 from argparse import Namespace
+from collections import defaultdict
 from dataclasses import asdict
-from itertools import groupby
 
 from mindspeed_muon import units
 from mindspeed_muon.cli.flag_files import Parser
@@ -31,10 +31,10 @@ def main(flags: list[str]) -> int:
 
 def _report(args: Namespace, ranks: list[RankCosts], unused: list[str]) -> str:
     columns = ("state", "Newton-Schulz", "sent", "collectives")
-    rows = []
-    for cells, run in groupby(ranks, key=lambda rank: _cells([rank], "muon")):
-        first, *rest = (rank.rank for rank in run)
-        rows.append((f"{first}-{rest[-1]}" if rest else first, *cells))
+    alike = defaultdict(list)
+    for rank in ranks:
+        alike[_cells([rank], "muon")].append(rank.rank)
+    rows = [(_name(numbers), *cells) for cells, numbers in alike.items()]
     lines = [
         f"{args.world_size} ranks: DP={args.data_parallel_size} TP={args.tensor_model_parallel_size} "
         f"PP={args.pipeline_model_parallel_size} CP={args.context_parallel_size} EP={args.expert_model_parallel_size}",
@@ -46,6 +46,12 @@ def _report(args: Namespace, ranks: list[RankCosts], unused: list[str]) -> str:
     if unused:
         lines.append(f"\nNot used for these figures: {' '.join(unused)}")
     return "\n".join(lines)
+
+
+def _name(ranks: list[int]) -> str:
+    if len(ranks) > 1 and ranks[-1] - ranks[0] + 1 == len(ranks):
+        return f"{ranks[0]}-{ranks[-1]}"
+    return ", ".join(map(str, ranks[:3])) + (f" and {len(ranks) - 3} more" if len(ranks) > 3 else "")
 
 
 def _cells(ranks: list[RankCosts], design: str) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from mindspeed_muon.cli import ranks
 from mindspeed_muon.cli.flag_files import Parser
 from mindspeed_muon.cli.train.arguments import add_arguments, complete
 from mindspeed_muon.cli.train.text import Text
-from mindspeed_muon.plugin import hosts
+from mindspeed_muon.plugin import hosts, mindspeed
 
 
 def main(flags: list[str]) -> int:
@@ -30,6 +30,7 @@ def switch_on(args: Namespace) -> None:
     feature.pre_validate_args(args)
     feature.post_validate_args(args)
     feature.validate_args(args)
+    mindspeed.stand_in_for_megatrons_arguments(args)
 
 
 def _train(args: Namespace, device_type: str) -> int:
