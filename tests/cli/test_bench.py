@@ -37,6 +37,14 @@ def test_the_megatron_step_is_timed_beside_adamw_and_mindspeeds():
     assert ("fastest peer, MindSpeed" in output) == HAS_BUILT_IN_MUON
 
 
+def test_qk_clip_is_timed_with_its_extra_product():
+    status, output = execute([sys.executable, "-m", "mindspeed_muon", *SMALL, "--qk-clip", "256"], cwd=os.sep)
+    assert status == 0, output
+    without, clipped = map(float, re.findall(r"QK-clip .* ([\d.]+) MFLOP", output))
+    # Ten of the sixteen tiles of a [256, 32] by [32, 256] product lie on or under the diagonal.
+    assert clipped - without == pytest.approx(10 / 16 * 2 * 256 * 256 * 32 / 1e6, abs=0.1)
+
+
 def test_contenders_take_turns_after_a_warm_up():
     calls = []
     seconds = interleaved({name: lambda name=name: calls.append(name) for name in "ab"}, 2, "cpu")

@@ -24,13 +24,15 @@ def main(flags: list[str]) -> int:
     parser.add_argument("--precision", nargs="+", choices=list(_DTYPES), help="Default: fp32, and bf16 off the CPU.")
     parser.add_argument("--hidden-size", type=positive_int, metavar="N", help="Scale the presets to this width.")
     parser.add_argument("--repeats", type=positive_int, default=7, metavar="N")
-    parser.add_argument("--megatron", action="store_true", help="Time the Megatron optimizer's whole step instead.")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--megatron", action="store_true", help="Time the Megatron optimizer's whole step instead.")
+    mode.add_argument("--qk-clip", type=positive_int, metavar="TOKENS", help="Time training with and without QK-clip.")
     args = parser.parse_args(list(map(str, flags)))
     device_type = available_device_type()
     args.precision = args.precision or ["fp32", "bf16"][: 1 if device_type == "cpu" else 2]
     if (args.hidden_size or 0) % 32:
         parser.error(f"--hidden-size ({args.hidden_size}) must be a multiple of 32")
-    if args.megatron:
+    if args.megatron or args.qk_clip:
         if device_type == "cpu" and "bf16" in args.precision:
             parser.error("--precision bf16: on a CPU the Megatron optimizer always iterates in fp32")
         return int(importlib.import_module("mindspeed_muon.cli.bench.in_megatron").main(args))

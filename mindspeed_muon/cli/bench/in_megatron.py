@@ -1,4 +1,4 @@
-"""The Megatron optimizer's whole step on one rank, with its copies, norm and clipping, beside MindSpeed's."""
+"""Benchmarks on one Megatron rank: the optimizer's whole step beside MindSpeed's, and what QK-clip adds to training."""
 
 import contextlib
 import copy
@@ -24,20 +24,38 @@ def _bench(args: Namespace, device_type: str) -> int:
     print(measures.machine(device_type))
     for preset in args.preset:
         for precision in args.precision:
-            flags = f"{model_flags(preset, device_type, args.hidden_size)} --bf16"
-            floor = "highest" if precision == "fp32" else "medium"
-            ours, adam = _trainer(f"{flags} --muon-fp32-matmul-prec {floor}"), _trainer(f"{flags} --optimizer adam")
-            entered, absent = [_contender("mindspeed_muon", ours, ours.optimizer)], []
-            try:
-                other = _trainer(f"{flags} --optimizer adam")
-                entered.append(_contender("MindSpeed", other, _mindspeeds(other, floor)))
-            except ImportError as error:
-                absent.append(f"  without MindSpeed: {error}")
-            entered.append(_contender("Megatron's AdamW", adam, adam.optimizer))
-            dtype = torch.float32 if precision == "fp32" else torch.bfloat16
-            print(f"\n{title(preset, args, device_type)}, bf16 weights, {precision} iteration, in Megatron")
+            floor, dtype = ("highest", torch.float32) if precision == "fp32" else ("medium", torch.bfloat16)
+            model = model_flags(preset, device_type, args.hidden_size)
+            if args.qk_clip:
+                what = f"a training step on {args.qk_clip} tokens, {precision}"
+                entered, absent = (
+                    _training_steps(f"{model} {'--bf16' * (precision == 'bf16')}", floor, args.qk_clip),
+                    [],
+                )
+            else:
+                what = f"bf16 weights, {precision} iteration"
+                entered, absent = _optimizer_steps(f"{model} --bf16", floor)
+            print(f"\n{title(preset, args, device_type)}, {what}, in Megatron")
             print(race(entered, dtype, args.repeats, device_type), *absent, sep="\n", flush=True)
     return 0
+
+
+def _optimizer_steps(model: str, floor: str) -> tuple[list[Contender], list[str]]:
+    """With their copies, norm and clipping. Also returns a line for a peer that is absent."""
+    ours, adam = _trainer(f"{model} --muon-fp32-matmul-prec {floor}"), _trainer(f"{model} --optimizer adam")
+    entered, absent = [_contender("mindspeed_muon", ours, ours.optimizer)], []
+    try:
+        other = _trainer(f"{model} --optimizer adam")
+        entered.append(_contender("MindSpeed", other, _mindspeeds(other, floor)))
+    except ImportError as error:
+        absent.append(f"  without MindSpeed: {error}")
+    return [*entered, _contender("Megatron's AdamW", adam, adam.optimizer)], absent
+
+
+def _training_steps(model: str, floor: str, tokens: int) -> list[Contender]:
+    flags = f"{model} --muon-fp32-matmul-prec {floor} --seq-length {tokens} --micro-batch-size 1 --global-batch-size 1"
+    switches = {"without QK-clip": "", "with QK-clip": "--qk-clip"}
+    return [Contender(name, _trainer(f"{flags} {switch}").step, is_peer=False) for name, switch in switches.items()]
 
 
 def _trainer(flags: str) -> Any:
