@@ -5,6 +5,8 @@ import os
 import pytest
 
 from mindspeed_muon.cli import main
+from mindspeed_muon.cli.flag_files import expand
+from mindspeed_muon.cli.train import arguments
 from tests.support.pool import ROOT
 from tests.support.processes import execute
 
@@ -13,9 +15,14 @@ RECIPES = sorted((ROOT / "configs").glob("*.args"))
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.name)
 def test_each_recipe_has_a_plan(capsys, recipe):
-    vocabulary = ["--vocab-size", "256"] * (recipe.stem == "tiny")
+    vocabulary = ["--vocab-size", "256"] * (recipe.stem in ("tiny", "compare"))
     assert main(["plan", f"@{recipe}", "--world-size", "16", *vocabulary]) == 0
     assert "16 ranks" in capsys.readouterr().out
+
+
+def test_train_takes_the_comparisons_recipe():
+    args = arguments.parse(" ".join(expand([f"@{ROOT}/configs/compare.args"])), world_size=1)
+    assert (args.compare, args.seeds, args.train_iters, args.compare_adam_iters) == (True, 3, 210, 300)
 
 
 def launched_flags(script, folder):

@@ -1,0 +1,85 @@
+"""The docs, held to the code."""
+
+import re
+import sys
+from argparse import ArgumentParser
+
+import pytest
+
+from mindspeed_muon import optim
+from mindspeed_muon.cli.train.arguments import add_arguments
+from mindspeed_muon.host_options import MINDSPEED_REFUSALS
+from mindspeed_muon.plugin import MuonOptimizerFeature
+from tests.support.pool import ROOT
+from tests.support.processes import execute
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def examples(name):
+    return re.findall(r"```python\n(.*?)```", page(name), re.DOTALL)
+
+
+def test_the_flag_reference_has_every_flag_with_its_default_and_choices():
+    parser = ArgumentParser(add_help=False)
+    MuonOptimizerFeature().register_args(parser)
+    rows = re.findall(r"^\| `(--[\w-]+)[^`|]*` \| ([^|]+) \| (.+) \|$", page("flags.md"), re.MULTILINE)
+    listed = {flag: (default, text) for flag, default, text in rows}
+    assert listed.keys() == parser._option_string_actions.keys()
+    for flag, (default, text) in listed.items():
+        action = parser._option_string_actions[flag]
+        assert default == (
+            "off" if action.nargs == 0 else "none" if action.default in (None, []) else f"`{action.default}`"
+        )
+        assert all(f"`{choice}`" in default + text for choice in action.choices or ())
+
+
+def test_every_refused_mindspeed_feature_and_every_public_name_is_listed():
+    names = [f"`--{name.replace('_', '-')}`" for names in MINDSPEED_REFUSALS.values() for name in names]
+    assert [name for name in names if name not in page("hosts.md")] == []
+    assert [name for name in optim.__all__ if f"`{name}`" not in page("api.md")] == []
+
+
+def test_every_flag_of_train_is_listed():
+    parser, ours = ArgumentParser(add_help=False), page("flags.md")
+    add_arguments(parser)
+    assert [flag for flag in parser._option_string_actions if f"`{flag}" not in page("commands.md") + ours] == []
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    links = re.findall(r"\]\((?!http)([^)#]+)", path.read_text())
+    assert [link for link in links if not (path.parent / link).exists()] == []
+
+
+def _execute(code):
+    exec(code, {})
+    return True
+
+
+def test_the_optimizer_examples_run(tmp_path):
+    pytest.importorskip("transformers")
+    *single, distributed = examples("optimizers.md")
+    assert all(map(_execute, single))
+    (tmp_path / "example.py").write_text(distributed)
+    status, output = execute(
+        [sys.executable, ROOT / "tests/host/start.py", 2, "", tmp_path / "example.py"], cwd=tmp_path
+    )
+    assert status == 0 and (tmp_path / "optimizer.pt").is_file(), output
+
+
+def _own_loop_example(code):
+    from tests.support import runs
+
+    _, config, (model,) = runs.make_models()
+    names = {"config": config, "model": model}
+    exec(code, names)
+    return names["optimizer"].owned.config.layer_wise
+
+
+def test_the_megatron_core_example_runs(ranks):
+    assert all(ranks(2, _own_loop_example, examples("api.md")[0]))
