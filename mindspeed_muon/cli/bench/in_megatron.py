@@ -28,10 +28,8 @@ def _bench(args: Namespace, device_type: str) -> int:
             model = model_flags(preset, device_type, args.hidden_size)
             if args.qk_clip:
                 what = f"a training step on {args.qk_clip} tokens, {precision}"
-                entered, absent = (
-                    _training_steps(f"{model} {'--bf16' * (precision == 'bf16')}", floor, args.qk_clip),
-                    [],
-                )
+                entered = _training_steps(f"{model} {'--bf16' * (precision == 'bf16')}", floor, args.qk_clip)
+                absent: list[str] = []
             else:
                 what = f"bf16 weights, {precision} iteration"
                 entered, absent = _optimizer_steps(f"{model} --bf16", floor)
