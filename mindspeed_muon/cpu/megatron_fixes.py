@@ -19,6 +19,7 @@ def install() -> None:
     warnings.filterwarnings("ignore", message=".*(Apex|Transformer Engine).* not installed")
     _accept_tensors_as_splits()
     _accept_uneven_gathers()
+    _reduce_scatter_by_all_reduce()
     after_import(
         {
             # The warm-up draws TP-sized random tensors, which would make the initial weights depend on TP.
@@ -69,6 +70,23 @@ def _accept_uneven_gathers() -> None:
         return work if async_op else None
 
     dist.all_gather = all_gather
+
+
+def _reduce_scatter_by_all_reduce() -> None:
+    """The MoE dispatcher sends the tokens back with a reduce-scatter of a list, which torch 2.7's gloo lacks."""
+
+    @functools.wraps(dist.reduce_scatter)
+    def reduce_scatter(
+        output: Any, input_list: list[Any], op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
+    ) -> Any:
+        total = torch.cat([part.detach().flatten() for part in input_list])
+        work = dist.all_reduce(total, op, group, async_op=True)
+        work.wait()
+        ours = total.split([part.numel() for part in input_list])[dist.get_rank(group)]
+        output.detach().copy_(ours.view_as(output))
+        return work if async_op else None
+
+    dist.reduce_scatter = reduce_scatter
 
 
 def _use_prebuilt_helpers(utils: Any) -> None:

@@ -1,6 +1,8 @@
 """A save that fails leaves the last checkpoint whole, and a bad checkpoint stops every rank with its cause."""
 
+import itertools
 import os
+import re
 import resource
 import shutil
 import signal
@@ -112,7 +114,7 @@ def test_the_torch_format_at_another_tp_size_is_refused(ranks, originals):
 
 
 def _save_and_die(flags, victim, fatal_event, steps):
-    """The victim is killed just before its `fatal_event`-th change to the directory. Returns how many it made."""
+    """The victim is killed just before its `fatal_event`-th change to the directory, if it makes that many."""
     trainer, events, armed = runs.make_trainer(flags), [], [os.getpid()]
     checkpoints.load(trainer)
     for _ in range(steps):
@@ -129,7 +131,7 @@ def _save_and_die(flags, victim, fatal_event, steps):
         sys.addaudithook(watch)
     checkpoints.save(trainer)
     armed.clear()
-    return len(events), runs.snapshot(trainer)
+    return runs.snapshot(trainer)
 
 
 @pytest.mark.parametrize(
@@ -148,14 +150,17 @@ def test_a_rank_killed_at_any_point_of_a_save_leaves_a_complete_checkpoint(
         flags = f"{FLAGS} {saving(directory, form)} --load {directory}"
         return ranks(2, _save_and_die, flags, victim, fatal_event, steps)
 
-    counts, snapshots = zip(*attempt(0), strict=True)
-    complete = {1: originals[form][1].tensors, 1 + steps: runs.merge(snapshots)}
-    assert counts[victim] > 0
-    for fatal_event in range(1, counts[victim] + 1):
-        with pytest.raises(RankFailure):
+    complete = {1: originals[form][1].tensors, 1 + steps: runs.merge(attempt(0))}
+    # The number of changes varies, since the ranks race to make the same folders. So go on until a save survives.
+    for fatal_event in itertools.count(1):
+        try:
             attempt(fatal_event)
+            break
+        except RankFailure as failure:
+            assert re.search("died|Connection (closed|reset)|Broken pipe", str(failure))
         loaded = run(ranks, 2, f"{FLAGS} --load {tmp_path / str(fatal_event)}", 0)
         torch.testing.assert_close(loaded.tensors, complete[loaded.iteration], rtol=0, atol=0)
+    assert fatal_event > 2
 
 
 def _with_file_size_limit(limit, action):
