@@ -6,12 +6,14 @@ from tests.support.pool import Pool, RankFailure
 torch.set_num_threads(1)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def ranks():
     """`ranks(size, function, ...)` calls a module-level function on that many real ranks, and lists the results."""
     pools = {}
 
     def run(size, function, *args, **kwargs):
+        if size in pools and pools[size].is_worn():
+            pools.pop(size).close()
         if size not in pools:
             pools[size] = Pool(size)
         try:

@@ -1,6 +1,7 @@
 """Real ranks over gloo on loopback, forked from a process that has already imported Megatron, and reused."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -12,6 +13,7 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -63,6 +65,10 @@ class Pool:
                     raise RankFailure(f"rank {self._pipes.index(pipe)}: {failure[-1500:]}")
         return [results[pipe] for pipe in self._pipes]
 
+    def is_worn(self):
+        """Some groups outlive their world, and each has a thread that polls, so old ranks get slow."""
+        return psutil.Process(self._processes[0].pid).num_threads() > 120
+
     def close(self):
         for process in self._processes:
             with contextlib.suppress(ProcessLookupError):
@@ -81,6 +87,7 @@ def reconnect():
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()
+        gc.collect()
     _connection["worlds"] += 1
     store = Path(_connection["folder"], str(_connection["worlds"])).as_uri()
     dist.init_process_group("gloo", store, timedelta(seconds=TIME_LIMIT), _connection["size"], _connection["rank"])
@@ -89,6 +96,7 @@ def reconnect():
 def _serve(rank, size, folder, pipe):
     import tests.support.warm  # noqa: F401
 
+    gc.freeze()  # collections then skip all that was imported
     os.setpgrp()  # so that the writers that Megatron forks end with their rank
     torch.set_num_threads(1)
     _connection.update(rank=rank, size=size, folder=folder, worlds=0)
