@@ -5,6 +5,7 @@ import functools
 import importlib.machinery
 import os
 import sys
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,8 @@ def install() -> None:
     _accept_tensors_as_splits()
     _accept_uneven_gathers()
     _reduce_scatter_by_all_reduce()
+    if sys.version_info < (3, 12):
+        os.register_at_fork(before=_let_gloo_settle)
     after_import(
         {
             # The warm-up draws TP-sized random tensors, which would make the initial weights depend on TP.
@@ -87,6 +90,15 @@ def _reduce_scatter_by_all_reduce() -> None:
         return work if async_op else None
 
     dist.reduce_scatter = reduce_scatter
+
+
+def _let_gloo_settle() -> None:
+    """A `torch_dist` save forks right after a collective, while gloo's thread enters Python to free its tensors.
+
+    A child that is forked at that moment inherits a held interpreter lock and hangs (CPython's gh-112275).
+    """
+    if dist.is_initialized():
+        time.sleep(0.02)
 
 
 def _use_prebuilt_helpers(utils: Any) -> None:

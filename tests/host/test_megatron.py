@@ -42,12 +42,12 @@ def test_torchrun_and_the_launcher_train_from_a_flag_file():
 
 
 def test_another_optimizer_runs_bit_for_bit_as_without_the_plugin():
-    unpatched = (
-        OURS + "import sys, atexit; atexit.register(lambda: print('mcore', 'mindspeed_muon.mcore' in sys.modules))"
-    )
+    # One string, or the two ranks' words could interleave.
+    report = "print('mcore ' + str('mindspeed_muon.mcore' in sys.modules))"
+    unpatched = OURS + f"import sys, atexit; atexit.register(lambda: {report})"
     log = pretrain(2, OVERLAP, unpatched)
     assert_same_run(log, pretrain(2, OVERLAP, set_up=""), exact=True)
-    assert "mcore False" in log.text
+    assert log.text.count("mcore False") == 2
 
 
 @pytest.fixture(scope="module")
