@@ -16,6 +16,7 @@ import torch.multiprocessing
 
 from mindspeed_muon import cpu
 from mindspeed_muon.core.device import available_device_type, traits
+from mindspeed_muon.gloo import let_gloo_settle
 from mindspeed_muon.plugin import mindspeed
 
 Job = Callable[[Namespace, str], int]  # takes the arguments and the device type, returns an exit status
@@ -84,5 +85,6 @@ def _run_rank(job: Job, args: Namespace, rendezvous: str) -> int:
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group(traits(device_type).backend, rendezvous, timedelta(minutes=10), ranks, rank)
     status = job(args, device_type)
+    let_gloo_settle()
     dist.destroy_process_group()
     return status

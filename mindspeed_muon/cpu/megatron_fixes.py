@@ -5,7 +5,6 @@ import functools
 import importlib.machinery
 import os
 import sys
-import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_muon.cpu.import_hooks import after_import
+from mindspeed_muon.gloo import let_gloo_settle
 
 
 def install() -> None:
@@ -22,7 +22,7 @@ def install() -> None:
     _accept_uneven_gathers()
     _reduce_scatter_by_all_reduce()
     if sys.version_info < (3, 12):
-        os.register_at_fork(before=_let_gloo_settle)
+        os.register_at_fork(before=let_gloo_settle)  # a torch_dist save forks right after a collective
     after_import(
         {
             # The warm-up draws TP-sized random tensors, which would make the initial weights depend on TP.
@@ -90,15 +90,6 @@ def _reduce_scatter_by_all_reduce() -> None:
         return work if async_op else None
 
     dist.reduce_scatter = reduce_scatter
-
-
-def _let_gloo_settle() -> None:
-    """A `torch_dist` save forks right after a collective, while gloo's thread enters Python to free its tensors.
-
-    A child that is forked at that moment inherits a held interpreter lock and hangs (CPython's gh-112275).
-    """
-    if dist.is_initialized():
-        time.sleep(0.02)
 
 
 def _use_prebuilt_helpers(utils: Any) -> None:

@@ -20,6 +20,7 @@ from mindspeed_muon.core.muon import MuonUpdate, Rates
 from mindspeed_muon.core.ownership import Share, plan_ownership
 from mindspeed_muon.core.records import Record
 from mindspeed_muon.core.rule import Rule
+from mindspeed_muon.gloo import let_gloo_settle
 from mindspeed_muon.optim.checks import Group
 from mindspeed_muon.optim.exchange import Exchange
 
@@ -228,6 +229,7 @@ class OwnedOptimizer(torch.optim.Optimizer, ABC):
             if keeps and pieces[0]:
                 whole[parameter] = pieces[0] if len(pieces) == 1 else _joined(pieces, parameter.shape)
         self._consolidated = whole if keeps else None
+        let_gloo_settle(self._ranks)  # this is often a script's last collective
 
     def _fetch(self, parameter: Tensor, owner: int) -> State:
         assert self._ranks is not None

@@ -17,6 +17,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from mindspeed_muon.gloo import let_gloo_settle
+
 ROOT = Path(__file__).parents[2]
 TIME_LIMIT = 120
 
@@ -86,6 +88,7 @@ def reconnect():
     """A new world, which also frees every group of the old one."""
     if dist.is_initialized():
         dist.barrier()
+        let_gloo_settle()
         dist.destroy_process_group()
         gc.collect()
     _connection["worlds"] += 1
