@@ -1,15 +1,20 @@
 """A stand-in torch_npu and torchair, so that the real MindSpeed imports on a CPU. Turn CPU mode on first.
 
-Every name resolves, and calling one that is not defined here raises.
+Every name resolves, and calling one that npu_kernels.py does not define raises.
 """
 
 import importlib
 import importlib.abc
 import importlib.machinery
+import importlib.util
+import multiprocessing
 import sys
 from types import ModuleType, SimpleNamespace
 
 import torch
+
+from mindspeed_muon.cpu.import_hooks import after_import
+from tests.host import npu_kernels
 
 
 class _Anything(ModuleType):
@@ -40,8 +45,71 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 def install():
     sys.meta_path.append(_Finder())
     torch_npu = importlib.import_module("torch_npu")
+    _runtime(torch_npu)
+    _tensors()
+    npu_kernels.install(torch_npu)
+    _for_mindspeed_llm()
+    _without_huaweis_adaptors()
+
+
+def _ignore(*args, **kwargs):
+    pass
+
+
+def _runtime(torch_npu):
     torch.npu = torch_npu.npu = sys.modules["torch_npu.npu"] = torch.cuda
-    torch.Tensor.npu = lambda tensor, *args, **kwargs: tensor
+    torch.npu.set_compile_mode = _ignore
+    torch.npu.mstx = SimpleNamespace(range_start=_ignore, range_end=_ignore, mark=_ignore)
     torch_npu.unsupported_dtype = []
     torch_npu._C = SimpleNamespace(_distributed_c10d=SimpleNamespace(ProcessGroupHCCL=SimpleNamespace(Options=object)))
     importlib.import_module("torch_npu.utils.collect_env").get_cann_version = lambda *args, **kwargs: "8.3.RC1"
+    sys.modules["acl"] = acl = ModuleType("acl")
+    acl.get_soc_name = lambda: "Ascend910B"
+
+
+def _tensors():
+    real_to = torch.Tensor.to
+
+    def on_cpu(value):
+        return "cpu" if isinstance(value, str | torch.device) and str(value).startswith(("cuda", "npu")) else value
+
+    def to(tensor, *args, **kwargs):
+        return real_to(tensor, *map(on_cpu, args), **{name: on_cpu(value) for name, value in kwargs.items()})
+
+    torch.Tensor.to = to
+    torch.Tensor.npu = lambda tensor, *args, **kwargs: tensor
+    torch.Tensor.record_stream = _ignore
+    for name in ("LongTensor", "FloatTensor", "IntTensor"):
+        setattr(torch.npu, name, getattr(torch, name))
+
+
+def _for_mindspeed_llm():
+    builder = "mindspeed_llm.core.datasets.blended_megatron_dataset_builder"  # does arithmetic on the device's number
+    device = torch.npu.current_device()
+    torch.npu.current_device = lambda: 0 if sys._getframe(1).f_globals.get("__name__") == builder else device
+    # It spawns its torch_dist writers, and a spawned process would have none of these stand-ins.
+    forking = multiprocessing.get_context("fork")
+    multiprocessing.get_context = torch.multiprocessing.get_context = lambda method=None: forking
+
+
+def _without_huaweis_adaptors():
+    """From core_r0.17.0 MindSpeed expects MegatronAdaptor, whose job CPU mode does, and TransformerEngineNPU."""
+    sys.modules.setdefault("megatron_adaptor", ModuleType("megatron_adaptor"))
+    after_import({"mindspeed.features_manager.fusions.fused_moe_permute": _without_transformer_engine})
+
+
+def _without_transformer_engine(fused_moe_permute):
+    if not importlib.util.find_spec("mindspeed.features_manager.megatron_basic"):
+        # This feature would leave an empty transformer_engine, which Megatron takes for the real one.
+        fused_moe_permute.FusedMoEPermuteFeature.pre_register_patches = _ignore
+        after_import({"mindspeed.core.megatron_basic.megatron_basic": _use_torch_norms})
+
+
+def _use_torch_norms(megatron_basic):
+    def new(cls, config, hidden_size, eps=1e-5, **kwargs):
+        norm = getattr(torch.nn, config.normalization)(hidden_size, eps)
+        for parameter in norm.parameters():
+            parameter.sequence_parallel = config.sequence_parallel
+        return norm
+
+    megatron_basic.PTNorm.__new__ = new
