@@ -41,6 +41,7 @@ def _runtime() -> None:
         is_available=lambda: not _caller_sees_truth(),
         device_count=lambda: int(not _caller_sees_truth()),
         current_device=lambda: _CPU,
+        is_current_stream_capturing=lambda: False,
         get_device_properties=lambda *args: types.SimpleNamespace(major=8, minor=0, name="cpu"),
     )
     for name in ("set_device", "synchronize", "empty_cache"):

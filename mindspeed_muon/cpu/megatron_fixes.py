@@ -5,15 +5,17 @@ import functools
 import importlib.machinery
 import os
 import sys
+import typing
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import typing_extensions
 
+from mindspeed_muon.cpu import adam
 from mindspeed_muon.cpu.import_hooks import after_import
-from mindspeed_muon.gloo import let_gloo_settle
 
 
 def install() -> None:
@@ -21,20 +23,25 @@ def install() -> None:
     _accept_tensors_as_splits()
     _accept_uneven_gathers()
     _reduce_scatter_by_all_reduce()
-    if sys.version_info < (3, 12):
-        os.register_at_fork(before=let_gloo_settle)  # a torch_dist save forks right after a collective
+    # From 0.19 Megatron imports it, as Emerging-Optimizers does. Nothing else in them needs Python 3.12.
+    vars(typing).setdefault("override", typing_extensions.override)
     after_import(
         {
             # The warm-up draws TP-sized random tensors, which would make the initial weights depend on TP.
             "megatron.training.initialize": _skip("_warmup_jit_function"),
+            "megatron.training.kernel_warmup": _skip("warmup_training_kernels"),
             # This runs nvcc and writes into the checkout, but builds nothing.
             "megatron.legacy.fused_kernels": _skip("load"),
             # This asks for Transformer Engine's version on every torch_dist load.
             "megatron.training.checkpointing": _skip("fix_fp8_params_lose_precision_when_loading_dist_ckpt"),
             "megatron.core.datasets.utils": _use_prebuilt_helpers,
             "megatron.core.transformer.torch_norm": _allow_sequence_parallel_norms,
+            "megatron.core.ops.norm.torch_norm": _allow_sequence_parallel_norms,
             "megatron.core.fp8_utils": _allow_no_fp8_parameters,
-            "megatron.core.dist_checkpointing.strategies.filesystem_async": _allow_newer_libraries,
+            # From 0.13 the router reads a name that only Transformer Engine's import defines.
+            "megatron.core.transformer.moe.moe_utils": lambda module: vars(module).setdefault("te_general_gemm", None),
+            "megatron.core.models.common.embeddings.rotary_pos_embedding": _cache_rotations_on_cpu,
+            "megatron.core.optimizer": adam.replace_fallback,
         }
     )
 
@@ -103,6 +110,8 @@ def _use_prebuilt_helpers(utils: Any) -> None:
 
 def _allow_sequence_parallel_norms(torch_norm: Any) -> None:
     """All that torch's norms lack is the tag that makes Megatron sum their gradients over the TP group."""
+    if "WrappedTorchNorm" not in vars(torch_norm):  # from 0.21 the old module only forwards to the new
+        return
     real = torch_norm.WrappedTorchNorm.__new__
 
     def new(cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -122,11 +131,15 @@ def _allow_no_fp8_parameters(fp8_utils: Any) -> None:
     fp8_utils._quantize_param_shard_impl = lambda parameters, *args: real(parameters, *args) if parameters else None
 
 
-def _allow_newer_libraries(filesystem_async: Any) -> None:
-    """Muon's own saves see to this on every device. Here it is for the host's other optimizers."""
-    import numpy
+class _TorchWithOneDevice:
+    def device(self, *args: Any) -> torch.device:
+        return torch.device("cpu")
 
-    from mindspeed_muon.torch_compatibility import mend_distributed_save
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
 
-    vars(numpy).setdefault("product", numpy.prod)
-    mend_distributed_save(filesystem_async)
+
+def _cache_rotations_on_cpu(rotary_pos_embedding: Any) -> None:
+    """From 0.21 the cache's key is `torch.device("cuda", current_device())`, and that class cannot be wrapped."""
+    if hasattr(rotary_pos_embedding, "_RotaryCacheKey"):
+        rotary_pos_embedding.torch = _TorchWithOneDevice()

@@ -50,10 +50,16 @@ def install():
     npu_kernels.install(torch_npu)
     _for_mindspeed_llm()
     _without_huaweis_adaptors()
+    after_import({"triton": _skip_autotuning})
 
 
 def _ignore(*args, **kwargs):
     pass
+
+
+def _skip_autotuning(triton):
+    """MindSpeed's kernels are for Ascend's Triton. The stock one rejects their tuning keys at import."""
+    triton.autotune = lambda *args, **kwargs: lambda kernel: kernel
 
 
 def _runtime(torch_npu):
