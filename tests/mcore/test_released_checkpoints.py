@@ -1,18 +1,16 @@
-"""Checkpoints that earlier releases wrote. They are never regenerated: a new format version adds a new folder.
+"""Checkpoints that `train` wrote under earlier releases. They are never regenerated: a new format version adds a new folder.
 
 Each was written on two ranks by `write`, which must be called from inside its folder so that no path is stored.
 """
 
 import os
-import pickletools
 
 import pytest
 import torch
 
 from tests.support import runs
-from tests.support.pool import ROOT
+from tests.support.released import RELEASED, machine_paths
 
-RELEASED = ROOT / "tests/released_checkpoints"
 FLAGS = f"""--num-layers 1 --hidden-size 8 --ffn-hidden-size 8 --num-attention-heads 2 --num-query-groups 1 --bf16
     {runs.LLAMA} {runs.LAYER_WISE} --muon-variant normuon"""
 
@@ -38,6 +36,4 @@ def test_a_released_checkpoint_opens_whole_and_trains_on(ranks, version, form, s
 
 
 def test_they_hold_no_path_of_the_machine_that_wrote_them():
-    (metadata,) = RELEASED.glob("v1/torch_dist/*/.metadata")
-    strings = [value for _, value, _ in pickletools.genops(metadata.read_bytes()) if isinstance(value, str)]
-    assert strings and not any(value.startswith("/") for value in strings)
+    assert [found for path in RELEASED.rglob("*") if path.is_file() for found in machine_paths(path)] == []
