@@ -1,6 +1,7 @@
 """Sorting any model's parameters into the groups that MuonAdamW takes."""
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -8,11 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mindspeed_muon.optim import checks
+from mindspeed_muon.optim import checks, layouts
 from mindspeed_muon.optim.checks import Group
-
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_HEAD = re.compile(r"(lm_)?head|classifier|score|output(_layer)?|qa_outputs|fc")
+from mindspeed_muon.optim.heads import head_parameters
+from mindspeed_muon.optim.layouts import Use
 
 
 def parameter_groups(
@@ -23,45 +23,75 @@ def parameter_groups(
     weight_decay: float = 0.0,
     exclude: Sequence[str] = (),
 ) -> list[Group]:
-    """Muon for hidden matrices; AdamW for embeddings, the head, vectors and names that match `exclude`.
+    """Muon for weights known to be hidden matrices; AdamW for all others and for names that match `exclude`.
 
-    Vectors get no weight decay. Each group lists its parameters' names under "names".
+    Vectors, biases and norms get no weight decay. Each group lists its parameters' names under "names".
+    docs/parameter-groups.md gives the rules.
     """
+    _check_shapes_are_real(model)
     trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    checks.require(not isinstance(exclude, str), "exclude", exclude, "a list of patterns")
-    for pattern in exclude:
-        matches = any(fnmatchcase(name, pattern) for name in trainable)
-        checks.require(matches, "exclude", pattern, "a shell pattern that matches the whole name of a parameter")
-    ends = _embeddings_and_head(model)
+    found = list(layouts.uses(model))
+    uses: dict[Tensor, list[Use]] = defaultdict(list)
+    for use in found:
+        uses[use.parameter].append(use)
+    tables = {use.parameter for use in found if isinstance(use.module, nn.Embedding | nn.EmbeddingBag)}
+    settled = _excluded(trainable, exclude) | head_parameters(model) | tables
+    orders = layouts.expert_orders(found)
+
     named: dict[tuple[tuple[str, Any], ...], dict[str, Tensor]] = defaultdict(dict)
+    matrices, unread, unordered = {}, {}, []
     for name, parameter in trainable.items():
-        layout = _matrix_layout(name, model.get_submodule(name.rpartition(".")[0]), parameter)
-        if layout is None or parameter in ends or any(fnmatchcase(name, pattern) for pattern in exclude):
-            options = {"kind": "adamw", "lr": adamw_lr, "weight_decay": weight_decay if parameter.ndim > 1 else 0.0}
+        readings = [layouts.matrix_layout(use, orders) for use in uses[parameter]]
+        agreed = readings and all(reading == readings[0] for reading in readings)
+        layout = readings[0] if agreed and parameter not in settled else None
+        if layout is None:
+            decays = sum(size > 1 for size in parameter.shape) > 1 and not any(map(_is_elementwise, uses[parameter]))
+            options = {"kind": "adamw", "lr": adamw_lr, "weight_decay": weight_decay if decays else 0.0}
+            if decays and parameter not in settled and not re.search("emb|token", name):
+                unread[name] = parameter.numel()
         else:
             options = {"kind": "muon", "lr": muon_lr, "weight_decay": weight_decay, **layout}
+            matrices[name] = parameter.numel()
+            if any(use.is_expert_stack and layouts.expert_order(use, orders) is None for use in uses[parameter]):
+                unordered.append(name)
         named[tuple(options.items())][name] = parameter
-    return [{"params": list(found.values()), "names": list(found), **dict(key)} for key, found in named.items()]
+    _warn_of_doubts(matrices, unread, unordered)
+    return [{"params": list(members.values()), "names": list(members), **dict(key)} for key, members in named.items()]
 
 
-def _embeddings_and_head(model: nn.Module) -> set[Tensor]:
-    modules = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
-    inner: Any = getattr(model, "_orig_mod", model)  # under torch.compile
-    inner = inner.module if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel) else inner
-    heads = [child for name, child in inner.named_children() if _HEAD.fullmatch(name)]
-    if hasattr(inner, "get_output_embeddings"):  # Hugging Face, where a bare encoder has no head
-        heads += filter(None, [inner.get_output_embeddings()])
-    elif not heads:
-        heads = [module for module in inner.modules() if isinstance(module, nn.Linear)][-1:]
-    return {parameter for module in modules + heads for parameter in module.parameters()}
+def _check_shapes_are_real(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        # FSDP marks its flat parameter and, with use_orig_params, the pieces of it that stand in for the originals.
+        if getattr(parameter, "_is_flat_param", False) or getattr(parameter, "_fsdp_flattened", False):
+            raise ValueError(f"FSDP has flattened {name}, and Muon needs whole matrices; use DDP, not FSDP")
+        if isinstance(parameter, nn.UninitializedParameter):
+            raise ValueError(f"{name} has no shape yet; run a forward pass through the lazy module first")
 
 
-def _matrix_layout(name: str, module: nn.Module, parameter: Tensor) -> Group | None:
-    """The group options under which Muon reads the parameter rightly, or None if it is no hidden matrix."""
-    if parameter.ndim < 2 or re.search("embed|token|bias|norm", name.rpartition(".")[2]):
-        return None
-    if isinstance(module, _CONVOLUTIONS):
-        return {"flatten": True} if parameter.shape[1] > 1 else None  # a depthwise kernel mixes no channels
-    if parameter.ndim > 3 or min(parameter.shape) == 1 or (parameter.ndim == 3 and "expert" not in name):
-        return None
-    return {"input_first": True} if type(module).__name__ == "Conv1D" else {}  # Hugging Face's GPT-2 layer
+def _excluded(trainable: dict[str, nn.Parameter], exclude: Sequence[str]) -> set[Tensor]:
+    checks.require(not isinstance(exclude, str), "exclude", exclude, "a list of patterns")
+    excluded: set[Tensor] = set()
+    for pattern in exclude:
+        matches = [parameter for name, parameter in trainable.items() if fnmatchcase(name, pattern)]
+        checks.require(bool(matches), "exclude", pattern, "a shell pattern that matches the whole name of a parameter")
+        excluded.update(matches)
+    return excluded
+
+
+def _is_elementwise(use: Use) -> bool:
+    return bool(re.search("bias|norm|^A_log$", use.name) or re.search(r"Norm(\dd)?$", type(use.module).__name__))
+
+
+def _warn_of_doubts(matrices: dict[str, int], unread: dict[str, int], unordered: list[str]) -> None:
+    if sum(unread.values()) > sum(matrices.values()):
+        warnings.warn(
+            f"AdamW takes {len(unread)} weights, such as {max(unread, key=unread.__getitem__)}, that Muon is not known "
+            "to read rightly, and they outweigh all that Muon takes; group them by hand, or list them in exclude",
+            stacklevel=3,
+        )
+    if unordered:
+        warnings.warn(
+            f"nothing shows the order of {len(unordered)} stacks of experts, such as {unordered[0]}, so Muon reads "
+            "[experts, outputs, inputs]; set is_transposed on their module: True if inputs come first, else False",
+            stacklevel=3,
+        )
