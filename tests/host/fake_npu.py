@@ -3,6 +3,7 @@
 Every name resolves, and calling one that npu_kernels.py does not define raises.
 """
 
+import functools
 import importlib
 import importlib.abc
 import importlib.machinery
@@ -119,3 +120,50 @@ def _use_torch_norms(megatron_basic):
         return norm
 
     megatron_basic.PTNorm.__new__ = new
+
+
+def mend_mindspeed():
+    """Steps around faults of MindSpeed's later branches. Not part of `install`: nothing suggests an NPU is spared."""
+    after_import(
+        {
+            "mindspeed.core.megatron_basic.requirements_basic": _give_norms_an_axis,
+            "mindspeed.core.megatron_basic.megatron_basic": _let_preload_be_pickled,
+            "mindspeed.core.optimizer.adamw": _count_steps_in_integers,
+        }
+    )
+
+
+def _give_norms_an_axis(requirements_basic):
+    """From 0.15, --log-params-norm adds a tensor of shape [1] in place to MindSpeed's scalar."""
+    real = requirements_basic.multi_tensor_l2norm
+
+    @functools.wraps(real)
+    def multi_tensor_l2norm(*args):
+        total, per_tensor = real(*args)
+        return total.reshape(1), per_tensor
+
+    requirements_basic.multi_tensor_l2norm = multi_tensor_l2norm
+
+
+def _let_preload_be_pickled(megatron_basic):
+    """The persistent checkpoint writer is sent this function by name, and the name leads to a staticmethod."""
+    if isinstance(preload := getattr(megatron_basic, "preload_tensors", None), staticmethod):
+        preload.__func__.__qualname__ = "preload_tensors.__func__"
+
+
+def _count_steps_in_integers(adamw):
+    """In 0.14 and 0.15 the distributed optimizer saves only if its groups' steps hash alike. Tensors do not."""
+    real = adamw.AdamW.step
+
+    def convert(optimizer, kind):
+        for group in optimizer.param_groups:
+            if "step" in group:
+                group["step"] = kind(group["step"])
+
+    def step(optimizer, *args, **kwargs):
+        convert(optimizer, torch.as_tensor)
+        loss = real(optimizer, *args, **kwargs)
+        convert(optimizer, int)
+        return loss
+
+    adamw.AdamW.step = step
