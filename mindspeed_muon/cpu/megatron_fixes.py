@@ -23,6 +23,7 @@ def install() -> None:
     _accept_tensors_as_splits()
     _accept_uneven_gathers()
     _reduce_scatter_by_all_reduce()
+    _keep_sent_memory_alive()
     # From 0.19 Megatron imports it, as Emerging-Optimizers does. Nothing else in them needs Python 3.12.
     vars(typing).setdefault("override", typing_extensions.override)
     after_import(
@@ -38,8 +39,7 @@ def install() -> None:
             "megatron.core.transformer.torch_norm": _allow_sequence_parallel_norms,
             "megatron.core.ops.norm.torch_norm": _allow_sequence_parallel_norms,
             "megatron.core.fp8_utils": _allow_no_fp8_parameters,
-            # From 0.13 the router reads a name that only Transformer Engine's import defines.
-            "megatron.core.transformer.moe.moe_utils": lambda module: vars(module).setdefault("te_general_gemm", None),
+            "megatron.core.transformer.moe.moe_utils": _allow_no_router_gemm,
             "megatron.core.models.common.embeddings.rotary_pos_embedding": _cache_rotations_on_cpu,
             "megatron.core.optimizer": adam.replace_fallback,
         }
@@ -99,6 +99,15 @@ def _reduce_scatter_by_all_reduce() -> None:
     dist.reduce_scatter = reduce_scatter
 
 
+def _keep_sent_memory_alive() -> None:
+    """Before 0.18 the interleaved schedule swaps a tensor's `.data` while gloo still sends it. An alias holds on."""
+    group_type: Any = dist.ProcessGroup
+    real = group_type.send
+    group_type.send = lambda group, tensors, *args, **kwargs: real(
+        group, [tensor.detach() for tensor in tensors], *args, **kwargs
+    )
+
+
 def _use_prebuilt_helpers(utils: Any) -> None:
     """A checkout compiles its dataset helpers at start-up. The megatron-core wheel, if there, ships them built."""
     folders = [os.path.join(entry, "megatron", "core", "datasets") for entry in sys.path]
@@ -123,6 +132,12 @@ def _allow_sequence_parallel_norms(torch_norm: Any) -> None:
         return norm
 
     torch_norm.WrappedTorchNorm.__new__ = staticmethod(new)
+
+
+def _allow_no_router_gemm(moe_utils: Any) -> None:
+    """From 0.13 to 0.16 the router reads a name that only Transformer Engine's import defines."""
+    if not hasattr(moe_utils, "te_general_gemm"):
+        moe_utils.te_general_gemm = None
 
 
 def _allow_no_fp8_parameters(fp8_utils: Any) -> None:
