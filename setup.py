@@ -9,14 +9,14 @@ VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "mindspeed_muon" / "__init
 setup(
     name="mindspeed-muon",
     version=VERSION,
-    description="The Muon optimizer for Megatron-LM 0.12 and MindSpeed",
+    description="The Muon optimizer for Megatron-LM and MindSpeed",
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     python_requires=">=3.10",
     packages=find_packages(include=["mindspeed_muon*"]),
-    package_data={"mindspeed_muon": ["py.typed", "plugin/seams.txt"]},
-    install_requires=["torch>=2.7.1"],
+    package_data={"mindspeed_muon": ["py.typed"]},
+    install_requires=["torch"],  # with no bound, so that pip never replaces a cluster's; core/__init__.py checks it
     # megatron-core imports psutil without declaring it.
-    extras_require={"megatron": ["megatron-core>=0.12.1,<0.13", "numpy", "psutil"], "plot": ["matplotlib"]},
+    extras_require={"megatron": ["megatron-core>=0.12.1,<0.22", "numpy", "psutil"], "plot": ["matplotlib"]},
     entry_points={"console_scripts": ["mindspeed-muon = mindspeed_muon.cli:main"]},
 )

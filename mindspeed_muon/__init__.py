@@ -1,4 +1,4 @@
-"""Muon for Megatron-LM 0.12 and MindSpeed. Importing this package patches nothing and imports no host."""
+"""Muon for Megatron-LM and MindSpeed. Importing this package patches nothing and imports no host."""
 
 from mindspeed_muon.config import MuonConfig
 

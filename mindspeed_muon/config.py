@@ -1,104 +1,151 @@
-"""Every setting of the optimizer, checked when it is made."""
+"""Every setting of the optimizer: its default, its flag's help, its checks, and whether it shapes the update."""
 
 import math
-from dataclasses import dataclass, fields
-from typing import Any
-
-CHOICES = {
-    "variant": ("muon", "normuon", "adamuon"),
-    "scale_mode": ("spectral", "unit_rms_norm", "shape_scaling"),
-    "fp32_matmul_prec": ("low", "medium", "high", "highest"),
-    "coefficient_type": ("aol", "cans", "deepseekv4", "polar_express", "quintic", "simple"),
-    "ns_algorithm": ("auto", "standard", "gram"),
-    "tp_mode": ("blockwise", "duplicated", "distributed"),
-    "grad_sync": ("reduce", "all-reduce"),
-    "scalar_optimizer": ("adam", "lion"),
-}
-_UNPREFIXED = ("lion_", "apply_wd_to_qk_layernorm", "qk_clip")
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any, NamedTuple
 
 
-def destination(field: str) -> str:
-    """The attribute of Megatron's `args` that holds a field."""
-    if field == "layer_wise":
-        return "use_layer_wise_distributed_optimizer"
-    return field if field.startswith(_UNPREFIXED) else f"muon_{field}"
+def is_finite(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def flag(field: str) -> str:
-    """The command-line flag that moves a field off its default."""
-    irregular = {"layer_wise": "--use-distributed-optimizer", "split_qkv": "--muon-no-split-qkv"}
-    return irregular.get(field, "--" + destination(field).replace("_", "-"))
+class Values(NamedTuple):
+    """What a setting may hold."""
+
+    described: str
+    accepts: Callable[[Any], bool]
+    plain: Callable[[Any], Any]  # to Python's own type: a NumPy number in a checkpoint would keep it from loading
+    choices: tuple[str, ...] = ()
+
+
+def one_of(*choices: str) -> Values:
+    return Values(f"one of {', '.join(choices)}", choices.__contains__, str, choices)
+
+
+def integer_from(least: int) -> Values:
+    def accepts(value: Any) -> bool:
+        return is_finite(value) and isinstance(value, Integral) and int(value) >= least
+
+    return Values(f"an integer of {least} or more", accepts, int)
+
+
+SWITCH = Values("True or False", lambda value: isinstance(value, bool), bool)
+POSITIVE = Values("a finite number above 0", lambda value: is_finite(value) and value > 0, float)
+NON_NEGATIVE = Values("a number of 0 or more", lambda value: is_finite(value) and value >= 0, float)
+FRACTION = Values("a number from 0 up to, but not including, 1", lambda v: is_finite(v) and 0 <= v < 1, float)
+_EXPONENT = Values("0 to 1", lambda value: is_finite(value) and 0 <= value <= 1, float)
+_MEBIBYTES = Values("a number above 0, and at most 1e12", lambda value: is_finite(value) and 0 < value <= 1e12, float)
+_PATTERNS = Values(
+    "a list of name patterns", lambda v: isinstance(v, list | tuple) and all(isinstance(p, str) for p in v), tuple
+)
+
+
+def _setting(default: Any, values: Values, text: str, shapes_update: bool = True) -> Any:
+    return field(default=default, metadata={"values": values, "help": text, "shapes_update": shapes_update})
+
+
+def _tuning(default: Any, values: Values, text: str) -> Any:
+    """A setting that may change at a resume without a warning."""
+    return _setting(default, values, text, shapes_update=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MuonConfig:
-    """One field for each flag in docs/flags.md. Learning rate, decay and clipping stay with Megatron."""
+    """One field for each flag in docs/flags.md, named without `--muon-`. A bad value raises ValueError.
 
-    variant: str = "muon"
-    momentum: float = 0.95
-    beta2: float = 0.95
-    nesterov: bool = False
-    cautious_wd: bool = False
-    scale_mode: str = "spectral"
-    extra_scale_factor: float = 1.0
-    match_adamw_rms: bool = False
-    lr: float | None = None
+    Learning rate, weight decay and clipping stay in Megatron's `OptimizerConfig`.
+    """
 
-    split_qkv: bool = True
-    split_glu: bool = False
-    split_per_head: bool = False
-    split_mla: bool = False
-    exclude: tuple[str, ...] = ()
-    include: tuple[str, ...] = ()
+    variant: str = _setting(
+        "muon",
+        one_of("muon", "normuon", "adamuon"),
+        "The rule for matrices: Muon, Muon with per-neuron normalisation, or Muon on Adam's direction.",
+    )
+    momentum: float = _setting(0.95, FRACTION, "Weight of the old value in the gradient's moving average.")
+    beta2: float = _setting(0.95, FRACTION, "Weight of the old value in the second moment of normuon and adamuon.")
+    nesterov: bool = _setting(False, SWITCH, "Orthogonalise a look-ahead mix of gradient and momentum.")
+    cautious_wd: bool = _setting(False, SWITCH, "Decay a matrix's weights only where the update also shrinks them.")
+    scale_mode: str = _setting(
+        "spectral", one_of("spectral", "unit_rms_norm", "shape_scaling"), "How the update grows with the shape."
+    )
+    extra_scale_factor: float = _setting(1.0, POSITIVE, "A further factor on the update of every matrix.")
+    match_adamw_rms: bool = _setting(
+        False, SWITCH, "Take steps of AdamW's size, so that its learning rate and weight decay carry over."
+    )
+    lr: float | None = _setting(None, POSITIVE, "Peak learning rate of the matrices, on the schedule of --lr.")
 
-    fp32_matmul_prec: str = "medium"
-    coefficient_type: str = "quintic"
-    num_ns_steps: int = 5
-    ns_algorithm: str = "auto"
-    use_syrk: bool = False
-    scratch_mb: float | None = None
+    split_qkv: bool = _setting(True, SWITCH, "Orthogonalise a fused QKV weight as one matrix, not as Q, K and V.")
+    split_glu: bool = _setting(False, SWITCH, "Orthogonalise gate and up of a gated MLP apart, in experts too.")
+    split_per_head: bool = _setting(False, SWITCH, "Orthogonalise each attention head's rows alone.")
+    split_mla: bool = _setting(False, SWITCH, "Cut MLA's up-projections into their Q, rotary Q, K and V blocks.")
+    exclude: tuple[str, ...] = _setting(
+        (), _PATTERNS, "Give the scalar rule to matrices whose names match one of these shell patterns."
+    )
+    include: tuple[str, ...] = _setting(
+        (), _PATTERNS, "Give Muon to 2-D parameters whose names match, even if excluded or an embedding."
+    )
 
-    tp_mode: str = "blockwise"
-    layer_wise: bool = False
-    grad_sync: str = "reduce"
+    fp32_matmul_prec: str = _tuning(
+        "medium",
+        one_of("low", "medium", "high", "highest"),
+        "The least precision allowed in Newton-Schulz: 16 bits (low, medium), TF32 (high) or fp32.",
+    )
+    coefficient_type: str = _setting(
+        "quintic",
+        one_of("aol", "cans", "deepseekv4", "polar_express", "quintic", "simple"),
+        "Newton-Schulz coefficient table: aol, cans, deepseekv4, polar_express, quintic or simple.",
+    )
+    num_ns_steps: int = _setting(5, integer_from(1), "Number of Newton-Schulz steps.")
+    ns_algorithm: str = _tuning(
+        "auto", one_of("auto", "standard", "gram"), "Form of the iteration; auto chooses for each shape and device."
+    )
+    use_syrk: bool = _tuning(
+        False, SWITCH, "Compute symmetric products with a Triton kernel (CUDA only; not yet timed on a GPU)."
+    )
+    scratch_mb: float | None = _tuning(
+        None, _MEBIBYTES, "Cap on the temporary memory of a step, in MiB (default 1024 on an accelerator, 16 on a CPU)."
+    )
 
-    scalar_optimizer: str = "adam"
-    lion_beta1: float = 0.95
-    lion_beta2: float = 0.98
-    apply_wd_to_qk_layernorm: bool = False
+    tp_mode: str = _tuning(
+        "blockwise",
+        one_of("blockwise", "duplicated", "distributed"),
+        "Orthogonalise each tensor-parallel shard alone (blockwise), or the whole matrix.",
+    )
+    layer_wise: bool = _tuning(False, SWITCH, "")  # its flag is the host's
+    grad_sync: str = _tuning(
+        "reduce",
+        one_of("reduce", "all-reduce"),
+        "In layer-wise training, reduce each gradient to its owner only, or to all ranks.",
+    )
 
-    qk_clip: bool = False
-    qk_clip_threshold: float = 100.0
-    qk_clip_alpha: float = 0.5
-    qk_clip_interval: int = 1
-    log_interval: int = 0
+    scalar_optimizer: str = _setting("adam", one_of("adam", "lion"), "The rule for all that is not a hidden matrix.")
+    lion_beta1: float = _setting(0.95, FRACTION, "Weight of the momentum in Lion's update.")
+    lion_beta2: float = _setting(0.98, FRACTION, "Weight of the old value in Lion's momentum.")
+    apply_wd_to_qk_layernorm: bool = _setting(False, SWITCH, "Apply weight decay to q_layernorm and k_layernorm.")
+
+    qk_clip: bool = _setting(
+        False, SWITCH, "After each step, shrink the Q and K weights of heads whose logits passed the threshold."
+    )
+    qk_clip_threshold: float = _setting(100.0, POSITIVE, "The largest attention logit that QK-clip lets stand.")
+    qk_clip_alpha: float = _setting(0.5, _EXPONENT, "Q's share of the shrinking, as an exponent; K takes the rest.")
+    qk_clip_interval: int = _setting(1, integer_from(1), "Measure and clip on every Nth step only.")
+    log_interval: int = _tuning(
+        0, integer_from(0), "Log update sizes, orthogonality, the largest logit and times every N steps (0: never)."
+    )
 
     def __post_init__(self) -> None:
-        for name in ("exclude", "include"):
-            patterns = getattr(self, name)
-            is_list = isinstance(patterns, list | tuple) and all(isinstance(pattern, str) for pattern in patterns)
-            self._require(name, is_list, "a list of name patterns")
-            object.__setattr__(self, name, tuple(patterns))
-        self._check_values()
+        for setting in fields(self):
+            value, values = getattr(self, setting.name), setting.metadata["values"]
+            if value is None and setting.default is None:
+                continue
+            if not values.accepts(value):
+                unknown = f"unknown {value!r}; choose from {', '.join(values.choices)}"
+                cause = unknown if values.choices else f"got {value!r}; give {values.described}"
+                raise ValueError(f"{flag(setting.name)}: {cause}")
+            object.__setattr__(self, setting.name, values.plain(value))
         self._check_effects()
-
-    def _check_values(self) -> None:
-        for name, choices in CHOICES.items():
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{flag(name)}: unknown {getattr(self, name)!r}; choose from {', '.join(choices)}")
-        for field in fields(self):
-            if isinstance(field.default, bool):
-                self._require(field.name, isinstance(getattr(self, field.name), bool), "True or False")
-        for name in ("momentum", "beta2", "lion_beta1", "lion_beta2"):
-            value = getattr(self, name)
-            self._require(name, is_finite(value) and 0 <= value < 1, "a number from 0 up to, but not including, 1")
-        for name in ("extra_scale_factor", "qk_clip_threshold", "scratch_mb", "lr"):
-            value = getattr(self, name)
-            self._require(name, self.is_default(name) or (is_finite(value) and value > 0), "a finite number above 0")
-        for name, least in {"num_ns_steps": 1, "qk_clip_interval": 1, "log_interval": 0}.items():
-            value = getattr(self, name)
-            self._require(name, type(value) is int and value >= least, f"an integer of {least} or more")
-        self._require("qk_clip_alpha", is_finite(self.qk_clip_alpha) and 0 <= self.qk_clip_alpha <= 1, "0 to 1")
 
     def _check_effects(self) -> None:
         """A setting that nothing would read is a mistake."""
@@ -115,26 +162,23 @@ class MuonConfig:
         }
         for reason, (applies, *names) in idle.items():
             for name in names:
-                if applies and not self.is_default(name):
+                if applies and getattr(self, name) != getattr(MuonConfig, name):
                     raise ValueError(f"{flag(name)} has no effect {reason}; remove it")
 
-    def is_default(self, name: str) -> bool:
-        return bool(getattr(self, name) == getattr(MuonConfig, name))
 
-    def _require(self, name: str, holds: bool, expected: str) -> None:
-        if not holds:
-            raise ValueError(f"{flag(name)}: got {getattr(self, name)!r}; give {expected}")
+SETTINGS = {setting.name: setting.metadata for setting in fields(MuonConfig)}
+CHOICES = {name: about["values"].choices for name, about in SETTINGS.items() if about["values"].choices}
+_UNPREFIXED = ("lion_", "apply_wd_to_qk_layernorm", "qk_clip")
 
 
-def config_from(*sources: object) -> MuonConfig:
-    """Read the fields off namespaces such as Megatron's `args`. A later source wins."""
-    values: dict[str, Any] = {}
-    for source in sources:
-        for field in fields(MuonConfig):
-            if hasattr(source, destination(field.name)):
-                values[field.name] = getattr(source, destination(field.name))
-    return MuonConfig(**values)
+def destination(name: str) -> str:
+    """The attribute of Megatron's `args` that holds a field."""
+    if name == "layer_wise":
+        return "use_layer_wise_distributed_optimizer"
+    return name if name.startswith(_UNPREFIXED) else f"muon_{name}"
 
 
-def is_finite(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+def flag(name: str) -> str:
+    """The command-line flag that moves a field off its default."""
+    irregular = {"layer_wise": "--use-distributed-optimizer", "split_qkv": "--muon-no-split-qkv"}
+    return irregular.get(name, "--" + destination(name).replace("_", "-"))

@@ -3,6 +3,6 @@
 It joins MindSpeed where MindSpeed can be imported, and patches plain Megatron otherwise.
 """
 
-from mindspeed_muon.plugin.hosts import install
+from mindspeed_muon.plugin.install import install
 
 install()

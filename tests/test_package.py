@@ -4,6 +4,9 @@ import ast
 import shutil
 import sys
 import sysconfig
+from importlib.metadata import PathDistribution
+
+import pytest
 
 from tests.support.pool import ROOT
 from tests.support.processes import execute
@@ -12,15 +15,18 @@ MAY_IMPORT = {
     "core": set(),
     "optim": {"core"},
     "mcore": {"core"},
-    "plugin": {"core", "mcore"},
+    "hosts": {"core", "mcore"},
+    "plugin": {"core", "mcore", "hosts"},
     "cpu": set(),
-    "cli": {"core", "optim", "mcore", "plugin", "cpu"},
+    "cli": {"core", "optim", "mcore", "hosts", "plugin", "cpu"},
 }
 
 
 def test_imports_run_one_way():
     for path in (ROOT / "mindspeed_muon").glob("*/**/*.py"):
         layer = path.relative_to(ROOT / "mindspeed_muon").parts[0]
+        if path == ROOT / "mindspeed_muon/mcore/__init__.py":
+            continue  # the public build_optimizer finds the host itself
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):
                 names = [f"{node.module}.{alias.name}".split(".") for alias in node.names]
@@ -29,8 +35,23 @@ def test_imports_run_one_way():
 
 
 def test_importing_the_package_or_the_feature_imports_no_host():
-    code = "import sys, mindspeed_muon, mindspeed_muon.plugin; print([m for m in sys.modules if 'megatron' in m])"
+    code = (
+        "import sys, mindspeed_muon, mindspeed_muon.plugin; print([m for m in sys.modules if m.startswith('megatron')])"
+    )
     assert execute([sys.executable, "-c", code]) == (0, "[]\n")
+
+
+@pytest.mark.parametrize(
+    ("version", "works"), [("2.1.0", False), ("2.6.0+cpu", True), ("2.7.0a0+7c8ec84.nv25.03", True)]
+)
+def test_torchs_version_is_checked_when_the_core_is_imported(version, works):
+    status, output = execute(
+        [sys.executable, "-c", f"import torch; torch.__version__ = {version!r}; import mindspeed_muon.core"]
+    )
+    assert (status == 0, f"needs torch 2.6 or later, and this environment has {version}" in output) == (
+        works,
+        not works,
+    )
 
 
 def test_an_installed_wheel_runs_outside_the_checkout(tmp_path):
@@ -42,7 +63,9 @@ def test_an_installed_wheel_runs_outside_the_checkout(tmp_path):
     status, output = execute([*pip, "--target", site, source])
     assert status == 0, output
     shutil.rmtree(source)
-    assert (site / "mindspeed_muon/plugin/seams.txt").is_file()
+    # With no bound, pip has no reason to replace a cluster's torch, whichever build that is.
+    requirements = PathDistribution(next(site.glob("*.dist-info"))).requires
+    assert [requirement for requirement in requirements if "extra" not in requirement] == ["torch"]
 
     # -S keeps an editable install of the checkout out of sight.
     others = [path for path in sys.path if "-packages" in path or path == sysconfig.get_path("purelib")]

@@ -1,8 +1,10 @@
 """`@file` arguments: flags as they would stand in a shell script, pasted into a file."""
 
 import codecs
+import os
 import re
 import shlex
+import unicodedata
 from argparse import ArgumentParser
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import NoReturn
 # Everything before a comment. As in a shell, `#` starts one only at the beginning of a word.
 _BEFORE_COMMENT = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|(?<=\S)#|[^#])*""")
 _SINGLE_QUOTED = re.compile(r"'[^']*'|\\\$")
-_TYPOGRAPHIC = re.compile(r"(?:^|\s)[\u2010-\u2015\u2212]|[\u2018\u2019\u201c\u201d]")
+_TYPOGRAPHIC_QUOTE = re.compile(r"[\u2018\u2019\u201c\u201d]")
 
 
 class FlagFileError(ValueError):
@@ -29,25 +31,37 @@ def expand(arguments: Iterable[str], folder: Path = Path(), reading: tuple[Path,
     words: list[str] = []
     for argument in arguments:
         if not argument.startswith("@"):
+            _check_visible(argument)
             words.append(argument)
             continue
-        path = folder / Path(argument[1:]).expanduser()
+        path = folder / os.path.expanduser(argument[1:])
         where = f"{argument.origin}: " if isinstance(argument, Word) else ""
-        if path.resolve() in reading:
-            raise FlagFileError(f"{where}{path} includes itself")
         try:
             content = path.read_bytes()
         except OSError as error:
-            raise FlagFileError(f"{where}cannot read {path}: {error.strerror}") from error
+            raise FlagFileError(f"{where}{argument}: cannot read {path}: {error.strerror}") from error
+        if path.resolve() in reading:
+            raise FlagFileError(f"{where}{path} includes itself")
         words += expand(_words(path, content), path.parent, (*reading, path.resolve()))
     return words
+
+
+def _check_visible(word: str) -> None:
+    """A flag with a character that only looks right would be taken for a value, or for another flag."""
+    name = word.partition("=")[0]
+    first = "".join(character for character in name if unicodedata.category(character) != "Cf").strip()[:1]
+    looks_like_flag = first in ("", "@", "\u2212", "\uff20") or unicodedata.category(first) == "Pd"
+    if looks_like_flag and not name.isascii():
+        odd = unicodedata.name(next(character for character in name if not character.isascii()), "unnamed").lower()
+        where = f"{word.origin}: " if isinstance(word, Word) else ""
+        raise FlagFileError(f"{where}{word!a} has a typographic or invisible character ({odd}); type it again")
 
 
 def _words(path: Path, content: bytes) -> Iterator[Word]:
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1):
-        code = _BEFORE_COMMENT.match(line.replace("\u00a0", " "))
+        code = _BEFORE_COMMENT.match(line.replace("\u00a0", " ").replace("\ufeff", ""))
         assert code is not None  # the pattern also matches nothing
         try:
             for value in _split(code[0].rstrip().removesuffix("\\")):
@@ -61,8 +75,8 @@ def _words(path: Path, content: bytes) -> Iterator[Word]:
 def _split(code: str) -> list[str]:
     if "\ufffd" in code or "\0" in code:
         raise ValueError("this is not UTF-8 text; save the file as UTF-8")
-    if _TYPOGRAPHIC.search(code):
-        raise ValueError('a typographic dash or quote; type - or " instead')
+    if _TYPOGRAPHIC_QUOTE.search(code):
+        raise ValueError('a typographic quote; type " instead')
     if variable := re.search(r"\$[\w{(]\S*", _SINGLE_QUOTED.sub("", code)):
         raise ValueError(f"{variable[0]} is not expanded in a flag file; give that flag on the command line")
     return shlex.split(code)

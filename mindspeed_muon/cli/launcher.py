@@ -8,7 +8,7 @@ from typing import Any
 
 from mindspeed_muon.cli.flag_files import Word, locate
 from mindspeed_muon.cli.ranks import choose_device
-from mindspeed_muon.plugin import hosts
+from mindspeed_muon.plugin.install import install
 
 
 def launch(script: str, flags: list[str]) -> None:
@@ -18,7 +18,7 @@ def launch(script: str, flags: list[str]) -> None:
     if any(isinstance(word, Word) for word in flags):
         _locate_parser_errors(flags)
     choose_device()
-    hosts.install()
+    install()
     runpy.run_path(script, run_name="__main__")
 
 

@@ -1,14 +1,19 @@
 """Starting the ranks of a built-in command, or joining those that torchrun started."""
 
+import contextlib
 import os
+import signal
 import socket
 import sys
 import tempfile
+import time
+import traceback
 import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -57,22 +62,42 @@ def run(job: Job, args: Namespace, ranks: int) -> int:
     if "RANK" in os.environ:
         return _run_rank(job, args, "env://")
     with tempfile.TemporaryDirectory() as folder:
+        arguments = (job, args, ranks, Path(folder, "store").as_uri())
+        context: Any = torch.multiprocessing.start_processes(_start, arguments, ranks, join=False)
         try:
-            torch.multiprocessing.start_processes(_start, (job, args, ranks, Path(folder, "store").as_uri()), ranks)
-        except torch.multiprocessing.ProcessExitedException as error:
-            if error.exit_code < 0:
-                print(error, file=sys.stderr)
-            return max(1, error.exit_code)
-    return 0
+            return _wait(context.processes)
+        finally:
+            for process in context.processes:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # with the checkpoint writers that it has forked
+                process.kill()
+
+
+def _wait(processes: list[Any]) -> int:
+    """By polling: a writer that outlives its rank holds open the pipes and sockets by which a death is noticed."""
+    while not any(statuses := [process.exitcode for process in processes]) and None in statuses:
+        time.sleep(0.1)
+    for rank, status in enumerate(statuses):
+        if status and status < 0:
+            print(f"mindspeed-muon: rank {rank} was ended by {signal.Signals(-status).name}", file=sys.stderr)
+    return max(max(1, status) if status else 0 for status in statuses)
 
 
 def _start(rank: int, job: Job, args: Namespace, ranks: int, rendezvous: str) -> None:
+    os.setpgrp()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
     if loopback := next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
-    sys.exit(_run_rank(job, args, rendezvous))
+    try:
+        status = _run_rank(job, args, rendezvous)
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    if status:  # an orderly exit would wait for the writers
+        sys.stdout.flush()
+        os._exit(status)
 
 
 def _run_rank(job: Job, args: Namespace, rendezvous: str) -> int:

@@ -19,19 +19,24 @@ class Traits:
     fast_16_bit: bool
     panel_rows: int  # a symmetric product is cut into panels of at least this many rows
     scratch_mb: float
+    rounds_once: bool = True  # whether baddbmm adds before it rounds, which the Gram form needs in 16 bits
 
 
 TRAITS = {
     # A CPU wants its batch in cache; an accelerator wants few, large kernels.
     "cpu": Traits(backend="gloo", fast_16_bit=False, panel_rows=96, scratch_mb=16),
     "cuda": Traits(backend="nccl", fast_16_bit=True, panel_rows=256, scratch_mb=1024),
-    "npu": Traits(backend="hccl", fast_16_bit=True, panel_rows=256, scratch_mb=1024),
+    "npu": Traits(backend="hccl", fast_16_bit=True, panel_rows=256, scratch_mb=1024, rounds_once=False),
 }
 
 
 def traits(device_type: str) -> Traits:
     """An unknown device gets the CPU's traits, which assume least."""
     return TRAITS.get(device_type, TRAITS["cpu"])
+
+
+def scratch_bytes(device_type: str, mebibytes: float | None = None) -> int:
+    return int((mebibytes or traits(device_type).scratch_mb) * 2**20)
 
 
 def available_device_type() -> str:
@@ -65,18 +70,18 @@ def synchronize(device_type: str) -> None:
 def fp32_products(device_type: str, allow_tf32: bool) -> AbstractContextManager[None]:
     """Set how exact fp32 products are, whatever the rest of the program chose, and restore that afterwards."""
     if device_type == "npu":
-        return _setting(getattr(torch, device_type).matmul, "allow_hf32", allow_tf32)
+        return setting(getattr(torch, device_type).matmul, "allow_hf32", allow_tf32)
     allow_tf32 = allow_tf32 and device_type == "cuda"
     try:
         before = torch.get_float32_matmul_precision()
     except RuntimeError:  # the program uses torch 2.9's per-backend switches, which must not be mixed with this one
         backend: Any = torch.backends.cuda if device_type == "cuda" else torch.backends.mkldnn
-        return _setting(backend.matmul, "fp32_precision", "tf32" if allow_tf32 else "ieee")
+        return setting(backend.matmul, "fp32_precision", "tf32" if allow_tf32 else "ieee")
     return _matmul_precision("high" if allow_tf32 else "highest", before)
 
 
 @contextmanager
-def _setting(holder: object, name: str, value: object) -> Iterator[None]:
+def setting(holder: object, name: str, value: object) -> Iterator[None]:
     before = getattr(holder, name)
     setattr(holder, name, value)
     try:

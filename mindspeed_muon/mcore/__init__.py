@@ -1,9 +1,48 @@
 """Muon for megatron.core. It needs no patches: `build_optimizer` adapts the model chunks that it is given."""
 
-from mindspeed_muon.host_version import require_supported_megatron
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
-require_supported_megatron()  # first, or another release would fail on some import with no hint why
+from mindspeed_muon import hosts
+from mindspeed_muon.config import MuonConfig
 
-from mindspeed_muon.mcore.build import build_optimizer  # noqa: E402
+if TYPE_CHECKING:
+    from mindspeed_muon.mcore.optimizer import MuonOptimizer
 
 __all__ = ["build_optimizer"]
+
+
+def build_optimizer(
+    config: Any,
+    model_chunks: Sequence[Any],
+    muon: MuonConfig | None = None,
+    *,
+    no_weight_decay_cond: Callable[[str, Any], bool] | None = None,
+    scale_lr_cond: Callable[[str, Any], bool] | None = None,
+    lr_mult: float = 1.0,
+    config_overrides: Any = None,
+    pg_collection: Any = None,
+) -> "MuonOptimizer":
+    """Muon in place of `get_megatron_optimizer`. Call it on all ranks.
+
+    Args:
+        config: Megatron's `OptimizerConfig`, for the learning rate, decay, clipping and Adam's settings.
+        model_chunks: This rank's chunks, each wrapped in Megatron's `DistributedDataParallel`.
+        muon: Muon's settings; by default those that `config` has. Training is layer-wise if `muon.layer_wise` or
+            Megatron's `use_distributed_optimizer` is set.
+        no_weight_decay_cond: Given a name and a parameter, whether it gets no decay. By default vectors get none.
+        scale_lr_cond: Given a name and a parameter, whether its learning rate is multiplied by `lr_mult`.
+        lr_mult: That factor.
+        config_overrides: Megatron's overrides for groups of parameters, from its release 0.16.
+        pg_collection: The process groups, if they are not those of the model or of `parallel_state`.
+    """
+    return hosts.current().build_optimizer(  # type: ignore[no-any-return]
+        config,
+        model_chunks,
+        muon,
+        no_weight_decay_cond=no_weight_decay_cond,
+        scale_lr_cond=scale_lr_cond,
+        lr_mult=lr_mult,
+        config_overrides=config_overrides,
+        pg_collection=pg_collection,
+    )

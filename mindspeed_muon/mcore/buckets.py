@@ -1,25 +1,19 @@
 """Layer-wise communication in Megatron's DDP: gradients are reduced to their owner, weights are broadcast from it."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup
 from torch import Tensor, nn
 
-from mindspeed_muon.core.layout import WEIGHT_ALIGNMENT, lay_out
-from mindspeed_muon.core.ownership import Share
+from mindspeed_muon.core.exchange import Pending, send
+from mindspeed_muon.core.plan.schedule import gradient_messages, weight_messages
+from mindspeed_muon.core.plan.storage import WEIGHT_ALIGNMENT, BufferLayout, Storage
 from mindspeed_muon.mcore.topology import Topology
 
-Plan = Mapping[nn.Parameter, tuple[Share, ...]]
-_Messages = list[tuple[Tensor, int]]  # a stretch of a buffer, and its owner's global rank
-
-
-class _Pending(list[Any]):
-    def wait(self) -> None:
-        while self:
-            self.pop(0).wait()
+Plan = Mapping[nn.Parameter, Storage]
 
 
 class WeightSync:
@@ -31,20 +25,16 @@ class WeightSync:
 
     def __init__(self, chunk: Any, plan: Plan, topology: Topology, reduce_to_owner: bool) -> None:
         self._chunk = chunk
-        self._groups: list[_OwnerBucketGroup] = []
-        for groups, ranks in (
-            (chunk.bucket_groups, topology.dp),
-            (chunk.expert_parallel_bucket_groups, topology.expert_dp),
-        ):
-            groups[:] = [_OwnerBucketGroup(group, ranks, plan, self, reduce_to_owner) for group in groups]
-            self._groups += groups
+        order = {parameter: index for index, parameter in enumerate(chunk.parameters())}
+        ranks = dict.fromkeys(chunk.bucket_groups, topology.dp)
+        ranks |= dict.fromkeys(chunk.expert_parallel_bucket_groups, topology.expert_dp)
+        self._groups = sorted(ranks, key=lambda group: min(order[parameter] for parameter in group.params))
+        for position, group in enumerate(self._groups):
+            # The object stays, with whatever the host has set on it and whoever refers to it.
+            group.__class__ = _with_owners(group.__class__)
+            group.take_over(ranks[group], plan, self, position, reduce_to_owner)
         for buffer in chunk.buffers + chunk.expert_parallel_buffers:
             _follow_new_layout(buffer)
-        order = {parameter: index for index, parameter in enumerate(chunk.parameters())}
-        self._groups.sort(key=lambda group: min(order[parameter] for parameter in group.params))
-        for position, group in enumerate(self._groups):
-            group.position = position
-            chunk.param_to_bucket_group.update(dict.fromkeys(group.params, group))
         self._started = self._finished = len(self._groups)
         if chunk.ddp_config.overlap_param_gather and not chunk.use_forward_hook:
             chunk.use_forward_hook = True
@@ -69,77 +59,98 @@ class WeightSync:
             self._finished += 1
 
 
-class _OwnerBucketGroup(_ParamAndGradBucketGroup):
-    def __init__(
-        self, host_group: Any, ranks: dist.ProcessGroup, plan: Plan, sync: WeightSync, reduce_to_owner: bool
-    ) -> None:
-        super().__init__(host_group.buckets, host_group.ddp_config, ranks, ranks.size())
-        self.position, self.broadcasts = 0, _Pending()
-        self._ranks, self._sync, self._reduce_to_owner = ranks, sync, reduce_to_owner
-        self._gradients: _Messages = []
-        self._weights: _Messages = []
-        if ranks.size() > 1:
-            for bucket in self.buckets:
-                shares = [plan[parameter] for parameter in bucket.params_list]
-                self._gradients += self._messages(bucket.grad_data, _regroup_gradients(bucket, shares))
-                stretches = _regroup_weights(bucket, shares)
-                self._weights += self._messages(bucket.param_data, stretches)
+class _OwnerBucket:
+    """One of the host's buckets, laid out again owner by owner."""
 
-    def _messages(self, buffer: Tensor, stretches: list[Share]) -> _Messages:
-        return [(buffer[start:stop], dist.get_global_rank(self._ranks, rank)) for rank, start, stop in stretches]
+    def __init__(self, bucket: Any, plan: Plan) -> None:
+        self.bucket, storage = bucket, [plan[parameter] for parameter in bucket.params_list]
+        self.gradients, self.weights = BufferLayout.by_owner(storage), BufferLayout.by_owner(storage, WEIGHT_ALIGNMENT)
+        bucket.grad_data.zero_()
+        views = self.gradients.views(bucket.grad_data, bucket.params_list)
+        for parameter, view in zip(bucket.params_list, views, strict=True):
+            parameter.main_grad = view
+        # The weights move into one buffer, so that broadcasts land in them with no copy.
+        dtype = bucket.params_list[0].dtype
+        bucket.param_data = torch.zeros(self.weights.size, dtype=dtype, device=bucket.grad_data.device)
+        self.weight_buffer()
 
-    def start_grad_sync(self) -> None:
-        assert self.grad_reduce_handle is None, "the last reduction of this bucket was never finished"
+    def gradient_buffer(self) -> Tensor:
+        return self._holding("main_grad", self.bucket.grad_data, self.gradients)
+
+    def weight_buffer(self) -> Tensor:
+        return self._holding("data", self.bucket.param_data, self.weights)
+
+    @torch.no_grad()
+    def _holding(self, attribute: str, buffer: Tensor, layout: BufferLayout) -> Tensor:
+        """A tensor that a caller has given other memory moves back into the buffer, or its messages would miss it."""
+        for parameter, offset in zip(self.bucket.params_list, layout.offsets, strict=True):
+            tensor = getattr(parameter, attribute)
+            if tensor.data_ptr() != buffer.data_ptr() + offset * buffer.element_size():
+                setattr(parameter, attribute, buffer[offset : offset + tensor.numel()].view(tensor.shape).copy_(tensor))
+        return buffer
+
+
+class _OwnerBucketGroup:
+    """Put in front of the host's bucket group, which goes on deciding when a bucket is ready."""
+
+    buckets: Sequence[Any]
+    ddp_config: Any
+    check_grads: Any
+    param_sync_via_bucket_group = True
+    grad_reduce_handle: Pending | None
+
+    def take_over(self, ranks: dist.ProcessGroup, plan: Plan, sync: WeightSync, position: int, reduce: bool) -> None:
+        self.broadcasts = Pending()
+        self._ranks, self._sync, self._position, self._reduce_to_owner = ranks, sync, position, reduce
+        self._laid_out = [_OwnerBucket(bucket, plan) for bucket in self.buckets if ranks.size() > 1]
+
+    def start_grad_sync(self, force_all_reduce: bool | None = False) -> None:
+        if self.grad_reduce_handle is not None:
+            # A host that learns from the first batch when buckets are ready starts that batch's reductions twice.
+            assert getattr(self, "is_first_batch", False), "the last reduction of this bucket was never finished"
+            return
         self._sync.finish()  # every rank must be at the same point in the group's sequence of collectives
-        config = self.ddp_config
+        for bucket in self.buckets:
+            for parameter in bucket.params_list:  # a CUDA graph may still be writing the gradient
+                if (written := getattr(parameter, "_cudagraph_wgrad_ready_event", None)) is not None:
+                    torch.cuda.current_stream().wait_event(written)
+        buffers, config = [bucket.gradient_buffer() for bucket in self._laid_out], self.ddp_config
         if config.check_for_nan_in_grad or config.check_for_large_grads:
             self.check_grads(config.check_for_nan_in_grad, config.check_for_large_grads)
         for bucket in self.buckets:
             if bucket.gradient_scaling_factor != 1:
                 bucket.grad_data.mul_(bucket.gradient_scaling_factor)
-        op = dist.ReduceOp.AVG if config.average_in_collective else dist.ReduceOp.SUM
-        pending = _Pending()
-        if self._reduce_to_owner:
-            pending += [dist.reduce(data, owner, op, self._ranks, async_op=True) for data, owner in self._gradients]
-        elif self._ranks.size() > 1:
-            pending += [dist.all_reduce(bucket.grad_data, op, self._ranks, async_op=True) for bucket in self.buckets]
+        pending = Pending()
+        for bucket, buffer in zip(self._laid_out, buffers, strict=True):
+            messages = gradient_messages(bucket.gradients, self._reduce_to_owner and not force_all_reduce)
+            pending += send(messages, buffer, self._ranks, config.average_in_collective)
         if config.overlap_grad_reduce:
-            self.grad_reduce_handle: _Pending | None = pending
+            self.grad_reduce_handle = pending
         else:
             pending.wait()
 
     def broadcast(self) -> None:
-        self.broadcasts += [dist.broadcast(data, owner, self._ranks, async_op=True) for data, owner in self._weights]
+        for bucket in self._laid_out:
+            self.broadcasts += send(weight_messages(bucket.weights), bucket.weight_buffer(), self._ranks)
 
     def start_param_sync(self, force_sync: bool = False) -> None:
         if force_sync or not self.ddp_config.overlap_param_gather:
-            self._sync.finish(self.position)
+            self._sync.finish(self._position)
         else:
-            self._sync.start(self.position)
+            self._sync.start(self._position)
 
     def finish_param_sync(self, skip_next_bucket_dispatch: bool = False) -> None:
-        self._sync.finish(self.position)
+        self._sync.finish(self._position)
         if not skip_next_bucket_dispatch:
-            self._sync.start(self.position + 1)
+            self._sync.start(self._position + 1)
+
+    def _post_param_sync(self) -> None:
+        """The host would copy gathered weights into place; ours are there already."""
 
 
-def _regroup_gradients(bucket: Any, shares: Sequence[tuple[Share, ...]]) -> list[Share]:
-    offsets, stretches = lay_out(shares)
-    bucket.grad_data.zero_()
-    for parameter, offset in zip(bucket.params_list, offsets, strict=True):
-        parameter.main_grad = bucket.grad_data[offset : offset + parameter.numel()].view(parameter.shape)
-    return stretches
-
-
-@torch.no_grad()
-def _regroup_weights(bucket: Any, shares: Sequence[tuple[Share, ...]]) -> list[Share]:
-    """Move the weights into one buffer, so that broadcasts land in them with no copy."""
-    offsets, stretches = lay_out(shares, WEIGHT_ALIGNMENT)
-    dtype = bucket.params_list[0].dtype
-    bucket.param_data = torch.zeros(stretches[-1].stop, dtype=dtype, device=bucket.grad_data.device)
-    for parameter, offset in zip(bucket.params_list, offsets, strict=True):
-        parameter.data = bucket.param_data[offset : offset + parameter.numel()].view(parameter.shape).copy_(parameter)
-    return stretches
+@cache
+def _with_owners(host_class: type) -> type:
+    return type("OwnerBucketGroup", (_OwnerBucketGroup, host_class), {})
 
 
 def _follow_new_layout(buffer: Any) -> None:

@@ -12,16 +12,18 @@ from torch import Tensor
 
 from mindspeed_muon.core.agreement import gather
 from mindspeed_muon.core.device import synchronize
-from mindspeed_muon.core.tensor_parallel import Iteration
-from mindspeed_muon.mcore.holdings import Holding
+from mindspeed_muon.core.engine import Iteration
+from mindspeed_muon.core.exchange import RoundExchange
+from mindspeed_muon.core.state import MASTER
+from mindspeed_muon.mcore.shards import OwnedShard, RankState
 
 
 class Monitor:
     """Watches one step."""
 
-    def __init__(self, holdings: Sequence[Holding], device: torch.device) -> None:
+    def __init__(self, owned: RankState, device: torch.device) -> None:
         self._device, self._seconds = device, Counter[str]()
-        self._before = {holding: holding.master.to("cpu", copy=True) for holding in holdings if holding.counted}
+        self._before = {shard: shard.state().read(MASTER).to("cpu", copy=True) for shard in owned.counted()}
         self._sums = Counter[tuple[str, str]]()
 
     @contextmanager
@@ -35,13 +37,13 @@ class Monitor:
     def watching(self, iteration: Iteration) -> Iteration:
         """The same iteration, noting how far its results are from orthogonal: the RMS of σ² - 1."""
 
-        def watched(batch: Tensor, group: dist.ProcessGroup | None = None, sharded_axis: int = 1) -> Tensor:
-            result = iteration(batch, group, sharded_axis)
-            tall = sharded_axis == 0 if group else result.shape[1] > result.shape[2]
+        def watched(batch: Tensor, peers: RoundExchange | None = None, sharded_axis: int = 1) -> Tensor:
+            result = iteration(batch, peers, sharded_axis)
+            tall = sharded_axis == 0 if peers else result.shape[1] > result.shape[2]
             wide = result.float().mT if tall else result.float()
-            gram, share = wide @ wide.mT, 1 / group.size() if group else 1
-            if group:
-                dist.all_reduce(gram, group=group)
+            gram, share = wide @ wide.mT, 1 / peers.size if peers else 1
+            if peers:
+                dist.all_reduce(gram, group=peers.group)
             gram.diagonal(dim1=1, dim2=2).sub_(1)
             distances = torch.linalg.vector_norm(gram, dim=(1, 2)) / math.sqrt(gram.shape[1])
             self._add("orthogonality-error", share * float(distances.sum()), share * len(distances))
@@ -51,9 +53,9 @@ class Monitor:
 
     def metrics(self, maxima: Sequence[Tensor]) -> dict[str, float]:
         """For the whole model, and the same on every rank."""
-        for holding, before in self._before.items():
-            change = holding.master.cpu() - before
-            self._add(f"update-rms/{_kind(holding)}", float(change.square_().sum()), change.numel())
+        for shard, before in self._before.items():
+            change = shard.state().read(MASTER).cpu() - before
+            self._add(f"update-rms/{_kind(shard)}", float(change.square_().sum()), change.numel())
         logit = max((float(layer.max()) for layer in maxima), default=-math.inf)
         sums, seconds, logits = zip(*gather((self._sums, self._seconds, logit)), strict=True)
         metrics = {}
@@ -69,11 +71,11 @@ class Monitor:
         self._sums.update({(name, "total"): total, (name, "count"): count})  # type: ignore[arg-type]
 
 
-def _kind(holding: Holding) -> str:
+def _kind(shard: OwnedShard) -> str:
     """A matrix's layer, such as linear_qkv or experts.linear_fc1."""
-    if holding.record.embedding:
+    if shard.record.embedding:
         return "embeddings"
-    if len(holding.record.shape) == 1:
+    if len(shard.record.shape) == 1:
         return "vectors"
-    path = holding.routed.global_name.removesuffix(".weight").split(".")
+    path = shard.parameter.placed.global_name.removesuffix(".weight").split(".")
     return ".".join(path[-2:] if "experts" in path[-2:][0] else path[-1:])

@@ -9,13 +9,15 @@ import torch
 from megatron.core.optimizer.optimizer import MegatronOptimizer
 from torch import Tensor
 
+from mindspeed_muon.core.agreement import failing_together, gather
+from mindspeed_muon.core.state import MASTER
 from mindspeed_muon.mcore.buckets import WeightSync
-from mindspeed_muon.mcore.checkpoint import local, sharded
-from mindspeed_muon.mcore.holdings import RankState
+from mindspeed_muon.mcore.checkpoint import saved_shards, sharded
+from mindspeed_muon.mcore.inner_optimizer import InnerOptimizer
 from mindspeed_muon.mcore.monitor import Monitor
-from mindspeed_muon.mcore.qk_clip import LogitProbe, QKClip
-from mindspeed_muon.mcore.statistics import global_norm, global_zero_count
-from mindspeed_muon.mcore.update import OwnedUpdate
+from mindspeed_muon.mcore.qk_clip import LogitProbe
+from mindspeed_muon.mcore.shards import OwnedShard, RankState
+from mindspeed_muon.mcore.statistics import global_norms, global_zero_count
 
 
 class MuonOptimizer(MegatronOptimizer):
@@ -23,23 +25,24 @@ class MuonOptimizer(MegatronOptimizer):
 
     def __init__(
         self,
-        update: OwnedUpdate,
+        inner: InnerOptimizer,
         config: Any,
         owned: RankState,
         syncs: Sequence[WeightSync],
         probe: LogitProbe,
         chunks: Sequence[Any],
     ) -> None:
-        super().__init__(update, config)
-        self.owned, self.model_chunks, self._syncs = owned, list(chunks), syncs
+        super().__init__(inner, config)
+        self.owned, self.model_chunks, self._syncs, self._probe = owned, list(chunks), syncs, probe
         self._device = torch.empty(0, device=torch.cuda.current_device()).device
         self._loss_scale = config.loss_scale or 1.0
         self._loss_scale_tensor = torch.full((1,), self._loss_scale, dtype=torch.float32, device=self._device)
-        self._masters = [holding.master for holding in owned.holdings if holding.has_own_master]
-        self._weights = [holding.weight for holding in owned.holdings if holding.has_own_master]
-        self._probe = probe
-        self._qk_clip = QKClip(probe.layers, owned.config, owned.holdings) if owned.config.qk_clip else None
+        # A model may mark parameters, such as MTP's, whose gradients are clipped by a norm of their own.
+        marks = set().union(*gather({_norm_group(shard) for shard in owned.shards}))
+        self._norm_groups = sorted(marks | {""})
+        self._fault: ValueError | None = None
         self._monitor: Monitor | None = None
+        self.grad_norms_by_group: dict[str, float] = {}
         self.metrics: dict[str, float] = {}  # of the last step, if --muon-log-interval made it a logged one
         self._restart_probe()
 
@@ -47,45 +50,76 @@ class MuonOptimizer(MegatronOptimizer):
     def step(self) -> tuple[bool, float | None, int | None]:
         """Returns whether the step was taken, the gradient's norm before clipping, and its number of zeros."""
         self.metrics = {}
-        self._monitor = Monitor(self.owned.holdings, self._device) if self._logs_next_step() else None
         self.prepare_grads()
+        self._monitor = Monitor(self.owned, self._device) if self._logs_next_step() and not self._fault else None
         with self._timed("optimizer-clip-main-grad"):
             norm = self.clip_grad_norm(self.config.clip_grad)
-        if not math.isfinite(norm):
+        if not math.isfinite(norm) or norm > getattr(self.config, "grad_norm_skip_threshold", math.inf):
             self._restart_probe()
-            return False, None, None
+            return False, norm if math.isfinite(norm) else None, None
         with self._timed("optimizer-count-zeros"):
             zeros = self.count_zeros() if self.config.log_num_zeros_in_grad else None
         return self.step_with_ready_grads(), norm, zeros
 
     @torch.no_grad()
     def prepare_grads(self) -> bool:
+        self.finish_weight_sync()  # a broadcast in flight still reads the old weights
         with self._timed("optimizer-copy-to-main-grad"):
-            for holding in self.owned.holdings:
-                holding.master.grad = holding.gradient()
+            self._fault = None
+            try:
+                self._follow_callers()
+            except ValueError as error:
+                self._fault = error  # it travels with the norm, so that all ranks stop and a sound step pays nothing
+                return False
+            for shard in self.owned.shards:
+                shard.master.grad = shard.shard.of(shard.parameter.tensor.main_grad).float()  # type: ignore[attr-defined]
             if self._loss_scale != 1:
-                self._scale_gradients(1 / self._loss_scale)
+                _scale(self.owned.shards, 1 / self._loss_scale)
         return False
 
+    def _follow_callers(self) -> None:
+        for parameter in self.owned.trainable:
+            if not parameter.placed.is_in_model():
+                raise ValueError(f"{parameter.record.name} was replaced by another Parameter; wrap the model again")
+        self.optimizer.follow_groups()
+        for shard in self.owned.shards:
+            shard.follow_weight()
+        self._probe.check()
+
+    def get_grad_norm(self) -> float:
+        counted = [_gradients([s for s in self.owned.counted() if _norm_group(s) == g]) for g in self._norm_groups]
+        copies = _gradients([shard for shard in self.owned.shards if not shard.is_counted])
+        if self._fault:
+            copies = [self._loss_scale_tensor * math.nan]
+        norm, *others = global_norms(counted, self._device, copies)
+        self.grad_norms_by_group = dict(zip(self._norm_groups[1:], others, strict=True))
+        if math.isfinite(norm + sum(others)):
+            return norm
+        with failing_together(ValueError):
+            if self._fault:
+                raise self._fault
+        return norm + sum(others)
+
     def clip_grad_norm(self, clip_grad: float) -> float:
-        norm = self.get_grad_norm()
-        if math.isfinite(norm) and 0 < clip_grad < norm + 1e-6:
-            self._scale_gradients(clip_grad / (norm + 1e-6))
-        return norm
+        main = self.get_grad_norm()
+        for group, norm in {"": main, **self.grad_norms_by_group}.items():
+            if math.isfinite(main) and 0 < clip_grad < norm + 1e-6:
+                _scale([shard for shard in self.owned.shards if _norm_group(shard) == group], clip_grad / (norm + 1e-6))
+        return main
 
     @torch.no_grad()
     def step_with_ready_grads(self) -> bool:
-        self.finish_weight_sync()  # a broadcast in flight still reads the old weights
+        if self._fault:
+            raise self._fault
         clips, monitor = self._clips_next_step(), self._monitor
         maxima = self._probe.maxima(self._device) if clips or monitor else []
-        self.optimizer.watch = monitor.watching if monitor else None
         with self._timed("optimizer-inner-step"):
-            self.optimizer.step()
-            if self._qk_clip and clips:
-                self._qk_clip.apply(maxima)
-        self._publish_masters()
+            self.optimizer.step(monitor.watching if monitor else None)
+            if clips:
+                self._probe.clip(maxima, self.owned.shards)
+        self._publish_weights()
         if monitor:
-            self.metrics, self._monitor, self.optimizer.watch = monitor.metrics(maxima), None, None
+            self.metrics, self._monitor = monitor.metrics(maxima), None
         self.owned.steps += 1
         self._restart_probe()
         return True
@@ -100,10 +134,7 @@ class MuonOptimizer(MegatronOptimizer):
     def _restart_probe(self) -> None:
         self._probe.restart(on=self._clips_next_step() or self._logs_next_step())
 
-    def _publish_masters(self) -> None:
-        with self._timed("optimizer-copy-main-to-model-params"):
-            if self._masters:
-                torch._foreach_copy_(self._weights, self._masters)
+    def _publish_weights(self) -> None:
         with self._timed("params-all-gather"):
             for sync in self._syncs:
                 sync.publish()
@@ -113,67 +144,65 @@ class MuonOptimizer(MegatronOptimizer):
         for sync in self._syncs:
             sync.finish()
 
-    def get_grad_norm(self) -> float:
-        return global_norm(self._gradients(counted=True), self._device, copies=self._gradients(counted=False))
+    def settle(self) -> None:
+        """Before a save or a load, on all ranks: weights are complete, and the state is where callers left it."""
+        self.finish_weight_sync()
+        with failing_together(ValueError), torch.no_grad():
+            self._follow_callers()
 
     def get_main_grads_for_grad_norm(self) -> list[Tensor]:
-        return self._gradients(counted=True)
+        return _gradients(list(self.owned.counted()))
 
     def get_grad_stats_parallel_group(self) -> Any:
         return torch.distributed.group.WORLD
 
     def count_zeros(self) -> int:
-        return global_zero_count(self._gradients(counted=True), self._device)
+        return global_zero_count(self.get_main_grads_for_grad_norm(), self._device)
 
     @torch.no_grad()
     def parameter_norm(self) -> float:
         """From the masters, which are current even while weights are still on their way."""
-        masters = [holding.master for holding in self.owned.holdings if holding.counted]
-        topology = self.owned.topology
-        frozen = [r for r in self.owned.frozen if r.primary and topology.dp_group(r.record).rank() == 0]
-        norms = [torch.linalg.vector_norm(routed.parameter, dtype=torch.float32) for routed in frozen]
-        return global_norm(masters + norms, self._device)
-
-    def _gradients(self, counted: bool) -> list[Tensor]:
-        return [h.master.grad for h in self.owned.holdings if h.counted == counted and h.master.grad is not None]
-
-    def _scale_gradients(self, factor: float) -> None:
-        if gradients := self._gradients(counted=True) + self._gradients(counted=False):
-            torch._foreach_mul_(gradients, factor)
+        self.optimizer.follow_groups()
+        masters, topology = [shard.state().read(MASTER) for shard in self.owned.counted()], self.owned.topology
+        frozen = [p for p in self.owned.frozen if not p.is_copy and topology.dp_group(p.record).rank() == 0]
+        norms = [torch.linalg.vector_norm(parameter.tensor, dtype=torch.float32) for parameter in frozen]
+        return global_norms([masters + norms], self._device)[0]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """The gradients themselves live in DDP's buffers, which `zero_grad_buffer` clears."""
-        for holding in self.owned.holdings:
-            holding.master.grad = None
+        for shard in self.owned.shards:
+            shard.master.grad = None
         self._restart_probe()
 
     def get_loss_scale(self) -> Tensor:
         return self._loss_scale_tensor
 
     @torch.no_grad()
-    def reload_model_params(self) -> None:
-        if self._masters:
-            torch._foreach_copy_(self._masters, self._weights)
+    def reload_model_params(self, state_dict: dict[str, Any] | None = None) -> None:
+        """The masters take the weights' values, or the finer ones that a checkpoint's `state_dict` has for them."""
+        self.optimizer.follow_groups()
+        for shard in self.owned.shards:
+            shard.state().reset_master()
+        if state_dict is not None:
+            saved_shards.masters_from_weights(self.owned, state_dict)
 
     def state_dict(self) -> dict[str, Any]:
         """What this rank owns. Every rank must save its own."""
-        return local.state_dict(self.owned)
+        self.optimizer.follow_groups()
+        return saved_shards.state_dict(self.owned)
 
     def sharded_state_dict(self, model_sharded_state_dict: Any, is_loading: bool = False, **_: Any) -> dict[str, Any]:
-        self.finish_weight_sync()
-        if is_loading:
-            return sharded.to_load(self.owned, model_sharded_state_dict)
-        return sharded.to_save(self.owned, model_sharded_state_dict)
+        self.settle()
+        return (sharded.to_load if is_loading else sharded.to_save)(self.owned, model_sharded_state_dict)
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes a `state_dict`, or a `sharded_state_dict` that has been loaded. Call it on all ranks."""
-        self.finish_weight_sync()
-        local.restore(self.owned, sharded.to_local(state_dict) if sharded.is_sharded(state_dict) else state_dict)
-        self.optimizer.bind_rules()
+        self.settle()
+        saved_shards.restore(self.owned, sharded.by_name(state_dict) if sharded.is_sharded(state_dict) else state_dict)
         self._restart_probe()
         # An fp32 run may just have taken finer weights from a bf16 run's masters, on their owners only.
-        self._publish_masters()
+        self._publish_weights()
         self.finish_weight_sync()
 
     @contextmanager
@@ -185,3 +214,16 @@ class MuonOptimizer(MegatronOptimizer):
             yield
         if timers is not None:
             timers(name).stop()
+
+
+def _norm_group(shard: OwnedShard) -> str:
+    return getattr(shard.parameter.tensor, "grad_norm_group", None) or ""
+
+
+def _gradients(shards: Sequence[OwnedShard]) -> list[Tensor]:
+    return [shard.master.grad for shard in shards if shard.master.grad is not None]
+
+
+def _scale(shards: Sequence[OwnedShard], factor: float) -> None:
+    if gradients := _gradients(shards):
+        torch._foreach_mul_(gradients, factor)

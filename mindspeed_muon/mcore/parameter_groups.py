@@ -4,67 +4,98 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from megatron.core import parallel_state
-from torch import nn
+import torch.distributed as dist
 
 from mindspeed_muon.config import MuonConfig
-from mindspeed_muon.mcore.routing import Routed
+from mindspeed_muon.mcore.placed import PlacedParameter
+from mindspeed_muon.mcore.routing import ModelParameter
 
-Condition = Callable[[str, nn.Parameter], bool]
+Overrides = Callable[[PlacedParameter], dict[str, Any]]  # what the factory's caller asks for one parameter
+_GROUP_OPTIONS = ("max_lr", "min_lr", "start_wd", "end_wd", "eps")
 
 
 class GroupKey(NamedTuple):
-    is_matrix: bool
-    is_expert_parallel: bool
-    is_decoupled_lr: bool
-    wd_mult: float
-    lr_mult: float
+    is_matrix: bool = False
+    is_expert_parallel: bool = False
+    is_decoupled_lr: bool = False
+    wd_mult: float = 1.0
+    lr_mult: float = 1.0
+    options: tuple[tuple[str, Any], ...] = ()
+
+
+class ScaledGroup(dict[str, Any]):
+    """A group whose schedule is the scheduler's own, scaled so that it peaks at `peak_lr` or by `lr_factor`.
+
+    The scheduler asks for `group.get("max_lr", its own)`, and then for "min_lr". Answering from those defaults
+    keeps the group on the schedule that is in force, which may come from a checkpoint and not from the flags.
+    """
+
+    _factor = 1.0
+
+    def get(self, key: str, default: Any = None) -> Any:
+        if key not in ("max_lr", "min_lr") or default is None:
+            return super().get(key, default)
+        if "peak_lr" not in self:
+            return super().get(key, default) * self["lr_factor"]
+        if key == "max_lr":
+            self._factor = 1 / default if default else 0.0
+            return self["peak_lr"]
+        return default * self["peak_lr"] * self._factor
 
 
 @dataclass(frozen=True)
 class Grouping:
     host_config: Any
     muon: MuonConfig
-    no_weight_decay_cond: Condition | None
-    scale_lr_cond: Condition | None
-    lr_mult: float
+    overrides: Overrides
+    scheduler_applies_lr_mult: bool
 
-    def key(self, routed: Routed) -> GroupKey:
-        name, parameter = routed.host_name, routed.parameter
-        if self.muon.apply_wd_to_qk_layernorm and ("q_layernorm." in name or "k_layernorm." in name):
-            decays = True
-        elif self.no_weight_decay_cond is not None:
-            decays = not self.no_weight_decay_cond(name, parameter)
-        else:
-            decays = parameter.ndim != 1 and not name.endswith(".bias")
+    def declared_muon(self, placed: PlacedParameter) -> bool | None:
+        rule = self.overrides(placed).get("optimizer")
+        if rule not in (None, "muon", "dist_muon", self.muon.scalar_optimizer):
+            raise ValueError(
+                f"{placed.name} is given to {rule!r}, but the rules are muon and {self.muon.scalar_optimizer}"
+            )
+        return getattr(placed.tensor, "use_muon", None) if rule is None else "muon" in rule
+
+    def key(self, parameter: ModelParameter) -> GroupKey:
+        placed, asked = parameter.placed, self.overrides(parameter.placed)
+        if unknown := asked.keys() - {"optimizer", "wd_mult", "lr_mult", *_GROUP_OPTIONS}:
+            raise ValueError(f"config_overrides sets {min(unknown)} for {placed.name}, which Muon would not read")
+        if self.muon.apply_wd_to_qk_layernorm and is_qk_norm(placed):
+            asked["wd_mult"] = asked.get("wd_mult") or 1.0
         # The embedding's copy on an MTP stage is untagged, and would drift away at another learning rate.
-        tagged = any(getattr(parameter, tag, False) for tag in ("is_embedding_or_output_parameter", "shared_embedding"))
+        tagged = placed.has("is_embedding_or_output_parameter") or placed.has("shared_embedding")
         return GroupKey(
-            is_matrix=bool(routed.record.blocks),
-            is_expert_parallel=routed.record.expert,
+            is_matrix=bool(parameter.record.blocks),
+            is_expert_parallel=parameter.record.expert,
             is_decoupled_lr=tagged and self.host_config.decoupled_lr is not None,
-            wd_mult=float(decays),
-            lr_mult=self.lr_mult if self.scale_lr_cond is not None and self.scale_lr_cond(name, parameter) else 1.0,
+            wd_mult=float(asked.get("wd_mult", 1.0)),
+            lr_mult=asked.get("lr_mult", 1.0),
+            options=tuple((name, asked[name]) for name in _GROUP_OPTIONS if name in asked),
         )
 
-    def logged_keys(self) -> list[GroupKey]:
+    def logged_keys(self, pp: dist.ProcessGroup) -> list[GroupKey]:
         """Groups that must exist, and come last, even if empty: Megatron logs the learning rates that they hold."""
-        keys = [GroupKey(False, False, False, 1.0, 1.0)]
-        first = parallel_state.is_pipeline_first_stage(ignore_virtual=True)
-        last = parallel_state.is_pipeline_last_stage(ignore_virtual=True)
-        if self.host_config.decoupled_lr is not None and (first or last):
-            keys.append(GroupKey(False, False, True, 1.0, 1.0))
-        return keys
+        has_decoupled = self.host_config.decoupled_lr is not None and pp.rank() in (0, pp.size() - 1)
+        return [GroupKey(), *[GroupKey(is_decoupled_lr=True)] * has_decoupled]
 
-    def settings(self, key: GroupKey) -> dict[str, Any]:
+    def group(self, key: GroupKey) -> dict[str, Any]:
         """Ordinary groups name no `max_lr`, so they follow the scheduler when it takes a checkpoint's values."""
-        config = self.host_config
-        settings = {**key._asdict(), "weight_decay": config.weight_decay * key.wd_mult}
+        config, group = self.host_config, key._asdict()
         if key.is_decoupled_lr:
-            least = config.min_lr if config.decoupled_min_lr is None else config.decoupled_min_lr
-            settings.update(max_lr=config.decoupled_lr, min_lr=least or 0.0)
-        elif key.is_matrix and self.muon.lr is not None:
-            settings.update(
-                max_lr=self.muon.lr, min_lr=config.min_lr * self.muon.lr / config.lr if config.min_lr else 0.0
-            )
-        return {**settings, "lr": (settings.get("max_lr", config.lr) or 0.0) * key.lr_mult}
+            least = {} if config.decoupled_min_lr is None else {"min_lr": config.decoupled_min_lr}
+            group.update(max_lr=config.decoupled_lr, **least)
+        group.update(group.pop("options"), weight_decay=config.weight_decay * key.wd_mult)
+        factor, peak = 1.0 if self.scheduler_applies_lr_mult else key.lr_mult, group.get("max_lr", config.lr)
+        if key.is_matrix and self.muon.lr is not None and "max_lr" not in group:
+            group, peak = ScaledGroup(group, peak_lr=self.muon.lr * factor), self.muon.lr
+        elif factor != 1:
+            group = ScaledGroup(group, lr_factor=factor)
+        group["default_config"] = key.lr_mult == 1 and not group.keys() & {"max_lr", "min_lr", "peak_lr"}
+        group["lr"] = (peak or 0.0) * key.lr_mult
+        return group
+
+
+def is_qk_norm(placed: PlacedParameter) -> bool:
+    return "q_layernorm." in placed.name or "k_layernorm." in placed.name

@@ -1,52 +1,50 @@
 """The table that rank 0 prints at start-up."""
 
+import re
 from collections import Counter
 
 import torch.distributed as dist
 
 from mindspeed_muon import units
 from mindspeed_muon.core.agreement import gather
-from mindspeed_muon.core.rule import ADAMW_RMS
-from mindspeed_muon.mcore.holdings import RankState
-from mindspeed_muon.mcore.update import host_adam
+from mindspeed_muon.core.rules import ADAMW_RMS
+from mindspeed_muon.mcore.routing import TABLE
+from mindspeed_muon.mcore.shards import RankState
 
 
 def print_report(owned: RankState) -> None:
-    config, adam = owned.config, host_adam()
-    scalar = "Lion" if config.scalar_optimizer == "lion" else f"AdamW ({adam.__module__.partition('.')[0]})"
-    matrix = {"muon": "Muon", "normuon": "NorMuon", "adamuon": "AdaMuon"}[config.variant]
-    counts: Counter[tuple[str, str]] = Counter()
-    for holding in owned.holdings:
-        if holding.counted:
-            rule = matrix if holding.record.blocks else scalar
-            counts[rule, "elements"] += holding.master.numel()
-            if holding.share.start == 0 and owned.topology.tp_group(holding.record).rank() == 0:
-                counts[rule, "parameters"] += 1
-    everyone = gather((counts, sum(holding.state_bytes() for holding in owned.holdings), _step_sizes(owned)))
+    config, counts = owned.config, Counter[tuple[str, str]]()
+    for shard in owned.counted():
+        counts[shard.rule.name, "elements"] += shard.shard.size
+        if shard.shard.start == 0 and owned.topology.tp_group(shard.record).rank() == 0:
+            counts[shard.rule.name, "parameters"] += 1
+    tables = {re.sub(r"\.\d+\.", ".*.", p.placed.global_name) for p in owned.trainable if p.reason == TABLE}
+    own = counts, sum(shard.state().nbytes for shard in owned.shards), _step_sizes(owned), tables
+    all_counts, sizes, all_ratios, all_tables = zip(*gather(own), strict=True)
     if dist.get_rank() != 0:
         return
-    total = sum((counts for counts, _, _ in everyone), Counter[tuple[str, str]]())
-    sizes = [size for _, size, _ in everyone]
-    rows = [(rule, f"{total[rule, 'parameters']:,}", f"{total[rule, 'elements']:,}") for rule in (matrix, scalar)]
-    print(
+    total, rules = sum(all_counts, Counter[tuple[str, str]]()), (owned.matrix_rules[0].name, owned.scalar_rule.name)
+    rows = [(rule, f"{total[rule, 'parameters']:,}", f"{total[rule, 'elements']:,}") for rule in rules]
+    lines = [
         f"mindspeed_muon: {'layer-wise' if config.layer_wise else 'replicated'} over DP={owned.topology.dp.size()}, "
         f"{config.tp_mode} over TP={owned.topology.tp.size()}",
         units.table([("rule", "parameters", "elements"), *rows]),
         f"  state per rank: {units.size(min(sizes))} to {units.size(max(sizes))}",
-        sep="\n",
-        flush=True,
-    )
-    ratios = set().union(*(ratios for _, _, ratios in everyone))
-    if ratios and not config.match_adamw_rms and config.lr is None:
+    ]
+    if tables := set().union(*all_tables):
+        lines.append(f"  not taken for hidden matrices, unless --muon-include names them: {' '.join(sorted(tables))}")
+    if (ratios := set().union(*all_ratios)) and not config.match_adamw_rms and config.lr is None:
         span = " to ".join(dict.fromkeys(f"{ratio:.2g}" for ratio in (min(ratios), max(ratios))))
-        print(f"  matrix steps are about {span} times as large as AdamW's; see --muon-match-adamw-rms", flush=True)
+        lines.append(f"  matrix steps are about {span} times as large as AdamW's; see --muon-match-adamw-rms")
+    print("\n".join(lines), flush=True)
 
 
 def _step_sizes(owned: RankState) -> set[float]:
     """Each shape's update RMS over AdamW's, at the same learning rate."""
     ratios = set()
-    for holding in owned.holdings:
-        for blocks in holding.record.blocks:
-            kind = holding.rule.batcher.kind(blocks, holding.record.tp_axis)
-            ratios.add(holding.rule.update_rms(kind.outputs, kind.inputs) / ADAMW_RMS)
+    for record in (shard.record for shard in owned.shards):
+        rule = owned.matrix_rules[record.expert]
+        for blocks in record.blocks:
+            kind = rule.batcher.kind(blocks, record.tp_axis)
+            ratios.add(rule.update_rms(kind.outputs, kind.inputs) / ADAMW_RMS)
     return ratios

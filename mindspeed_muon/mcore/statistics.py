@@ -8,12 +8,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 
-def global_norm(counted: Sequence[Tensor], device: torch.device, copies: Sequence[Tensor] = ()) -> float:
-    """The norm of `counted` over all ranks. It is not finite if any of `counted` or of their `copies` is not."""
+def global_norms(
+    counted: Sequence[Sequence[Tensor]], device: torch.device, copies: Sequence[Tensor] = ()
+) -> list[float]:
+    """The norm of each list in `counted`, over all ranks. None is finite if any of the `copies` is not."""
     # The copies are weighted by zero, which leaves only their infinities and NaNs.
-    total = _sum_of_squares(counted, device) + 0 * _sum_of_squares(copies, device)
-    dist.all_reduce(total)
-    return math.sqrt(total.item())
+    totals = torch.cat([_sum_of_squares(each, device) for each in counted]) + 0 * _sum_of_squares(copies, device)
+    dist.all_reduce(totals)
+    return [math.sqrt(total) for total in (totals.tolist() if len(counted) > 1 else [totals.item()])]
 
 
 def _sum_of_squares(tensors: Sequence[Tensor], device: torch.device) -> Tensor:

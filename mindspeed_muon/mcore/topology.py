@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 import torch.distributed as dist
-from megatron.core import parallel_state
 
 from mindspeed_muon.core.agreement import gather
-from mindspeed_muon.core.balance import Replicas
-from mindspeed_muon.core.records import Record
+from mindspeed_muon.core.plan.balance import Replicas
+from mindspeed_muon.core.plan.records import Record
 
 
 @dataclass(frozen=True)
@@ -16,21 +15,14 @@ class Topology:
     expert_dp: dist.ProcessGroup
     tp: dist.ProcessGroup
     expert_tp: dist.ProcessGroup
-    replicas: Replicas
+    pp: dist.ProcessGroup
+    ep: dist.ProcessGroup
+    cp_size: int
 
-    @classmethod
-    def current(cls) -> "Topology":
-        dp = parallel_state.get_data_parallel_group(with_context_parallel=True)
-        expert_dp = parallel_state.get_expert_data_parallel_group()
-        stage = parallel_state.get_pipeline_model_parallel_rank()
-        everyone = gather((stage, (dp.rank(), expert_dp.rank())))
-        return cls(
-            dp,
-            expert_dp,
-            parallel_state.get_tensor_model_parallel_group(),
-            parallel_state.get_expert_tensor_parallel_group(),
-            Replicas(frozenset(pair for its_stage, pair in everyone if its_stage == stage)),
-        )
+    def replicas(self) -> Replicas:
+        """Of this pipeline stage. Call it on all ranks."""
+        everyone = gather((self.pp.rank(), (self.dp.rank(), self.expert_dp.rank())))
+        return Replicas(frozenset(pair for stage, pair in everyone if stage == self.pp.rank()))
 
     def dp_group(self, record: Record) -> dist.ProcessGroup:
         return self.expert_dp if record.expert else self.dp

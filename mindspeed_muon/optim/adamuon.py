@@ -1,26 +1,43 @@
 """AdaMuon: Newton-Schulz on Adam's direction."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mindspeed_muon.core.coefficients import ADAMUON
-from mindspeed_muon.core.muon import Rates, decay, update_moments
-from mindspeed_muon.core.records import Record
-from mindspeed_muon.core.rule import MOMENTUM, SECOND_MOMENT, Rule
-from mindspeed_muon.core.variants import adam_direction, normalize_rms
+from mindspeed_muon.config import Values
+from mindspeed_muon.core import rules
+from mindspeed_muon.core.orthogonalize.coefficients import ADAMUON
+from mindspeed_muon.core.plan.records import Record
 from mindspeed_muon.optim import checks
-from mindspeed_muon.optim.base import OwnedOptimizer, Work
 from mindspeed_muon.optim.checks import Group
-from mindspeed_muon.optim.matrices import batcher, stacked_record
+from mindspeed_muon.optim.matrices import batcher, matrix_record
+from mindspeed_muon.optim.saving import SavingOptimizer
+
+_OPTIONS = {
+    **checks.COMMON,
+    **checks.MATRIX_LAYOUT,
+    "betas": checks.BETAS,
+    "nesterov": checks.among(True)._replace(described="none: the rule has one form, which takes no look-ahead"),
+    "backend": checks.among("newtonschulz"),
+    "ns_dtype": checks.NS_DTYPE,
+}
 
 
-class AdaMuon(OwnedOptimizer):
+class AdaMuon(SavingOptimizer):
     """`W = (1 - lr·wd) W - lr · O / rms(O)`, with `O = NewtonSchulz(M / sqrt(V))` and no bias correction.
 
-    The last two axes of a parameter are its matrices; a vector skips Newton-Schulz. The paper of this name
-    differs: it takes the second moment after Newton-Schulz.
+    The paper of this name differs: it takes the second moment after Newton-Schulz.
+
+    Args:
+        params: Parameters or groups. The last two axes of each are its matrices; a vector skips Newton-Schulz.
+        lr: A number, or a tensor of one.
+        betas: Weights of the old values in `M` and `V`.
+        weight_decay: Decoupled, as in AdamW.
+        nesterov: Only its default is accepted.
+        backend: Only its default is accepted.
+        ns_dtype: As for `Muon`.
     """
 
     def __init__(
@@ -37,37 +54,20 @@ class AdaMuon(OwnedOptimizer):
         options = {"nesterov": nesterov, "backend": backend, "ns_dtype": ns_dtype}
         super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay, **options})
 
+    def _options(self, group: Group) -> Mapping[str, Values]:
+        return _OPTIONS
+
     def _check(self, group: Group) -> None:
         checks.check_parameters(group)
-        checks.check_rates(group)
-        checks.check_betas(group["betas"])
-        checks.check_choice("backend", group["backend"], ["newtonschulz"])
-        checks.check_ns_dtype(group["ns_dtype"])
-        if group["nesterov"] is not True:
-            raise ValueError(
-                "nesterov: AdaMuon's rule has one form, which takes no look-ahead; leave this argument out"
-            )
+        super()._check(group)
 
     def _record(self, parameter: Tensor, group: Group) -> Record:
         if parameter.ndim < 2:
             return Record("", tuple(parameter.shape))
-        rows, columns = parameter.shape[-2:]
-        return stacked_record(parameter, parameter.numel() // (rows * columns), rows, columns)
+        return matrix_record(parameter, group, most_stacked_axes=parameter.ndim)
 
-    def _rule(self, group: Group, like: Tensor) -> Rule:
-        return Rule(batcher(like, ADAMUON, group["ns_dtype"]), "adamuon", allow_tf32=False)
+    def _rule(self, group: Group, like: Tensor, is_matrix: bool) -> rules.Rule:
+        return rules.AdaMuon(batcher(like, ADAMUON, group["ns_dtype"])) if is_matrix else rules.AdaMuonForVectors()
 
-    def _rates(self, group: Group) -> Rates:
-        return Rates(checks.learning_rate(group), group["weight_decay"], *group["betas"])
-
-    def _update(self, work: Work, group: Group) -> None:
-        if (matrices := work.only(lambda record: bool(record.blocks))).records:
-            super()._update(matrices, group)
-        if (vectors := work.only(lambda record: not record.blocks)).records:
-            rates = self._rates(group)
-            update_moments(vectors.gradients, vectors.states, rates)
-            decay(vectors.weights, rates.lr * rates.weight_decay)
-            for weight, state in zip(vectors.weights, vectors.states, strict=True):
-                direction = adam_direction(state[MOMENTUM].clone(), state[SECOND_MOMENT].clone())
-                normalize_rms(direction.view(1, 1, -1))
-                weight.sub_(direction.mul_(rates.lr))
+    def _rates(self, group: Group) -> rules.Rates:
+        return rules.Rates(checks.learning_rate(group), *map(float, (group["weight_decay"], *group["betas"])))

@@ -1,14 +1,52 @@
 """Checks on a parameter group. Each raises a ValueError that names the option and its value."""
 
-from collections.abc import Collection
+import difflib
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mindspeed_muon.config import is_finite
+from mindspeed_muon.config import FRACTION, NON_NEGATIVE, SWITCH, Values
 
 Group = dict[str, Any]
+
+# Options of other optimizers, with the value at which each asks for nothing. torch keeps any key, read or not.
+_FOREIGN_OPTIONS: Group = {
+    **dict.fromkeys(["amsgrad", "capturable", "differentiable", "flatten", "input_first", "nesterov"], False),
+    **dict.fromkeys(["adjust_lr_fn", "backend", "backend_steps", "beta1", "beta2", "betas", "cautious"]),
+    **dict.fromkeys(["coefficients", "compile", "eps", "kind", "momentum", "ns_coefficients", "ns_dtype"]),
+    **dict.fromkeys(["ns_steps", "num_ns_steps", "process_group", "scale_mode", "shard", "use_muon", "wd"]),
+    "dampening": 0,
+    "decoupled_weight_decay": True,
+}
+
+
+def among(*choices: object) -> Values:
+    return Values(f"one of {', '.join(map(repr, choices))}", lambda v: any(v == choice for choice in choices), _same)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _is_rate(lr: Any) -> bool:
+    return NON_NEGATIVE.accepts(lr.item() if isinstance(lr, Tensor) and lr.numel() == 1 else lr)
+
+
+BETAS = Values(
+    f"two numbers, each {FRACTION.described}",
+    lambda betas: isinstance(betas, tuple | list) and len(betas) == 2 and all(map(FRACTION.accepts, betas)),
+    _same,
+)
+NS_DTYPE = among(None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FLAG = SWITCH._replace(accepts=lambda value: value in (None, False, True), plain=_same)
+COMMON = {
+    "lr": Values("a number of 0 or more, or a tensor of one", _is_rate, _same),
+    "weight_decay": NON_NEGATIVE,
+    "maximize": FLAG,
+}
+MATRIX_LAYOUT = {"flatten": FLAG, "input_first": FLAG}
 
 
 def require(holds: bool, name: str, value: object, expected: str) -> None:
@@ -16,43 +54,44 @@ def require(holds: bool, name: str, value: object, expected: str) -> None:
         raise ValueError(f"{name}: got {value!r}; give {expected}")
 
 
+def check(name: str, value: object, values: Values) -> Any:
+    require(values.accepts(value), name, value, values.described)
+    return values.plain(value)
+
+
+def unread_options(group: Group, read: Collection[str], implied: Mapping[str, Any]) -> Iterator[str]:
+    """A message for each option that asks for something and would not get it. `implied` is what we do anyway."""
+    for name in sorted(group.keys() & _FOREIGN_OPTIONS.keys() - set(read)):
+        if group[name] is not None and group[name] != implied.get(name, _FOREIGN_OPTIONS[name]):
+            yield f"{name}: got {group[name]!r}, which this group would never read; its options are {', '.join(read)}"
+
+
+def misspelt_options(group: Group, read: Collection[str]) -> Iterator[str]:
+    for name in group.keys() - _FOREIGN_OPTIONS.keys() - set(read):
+        for meant in difflib.get_close_matches(str(name), read, n=1, cutoff=0.85):
+            yield f"{name} is no option of this optimizer, and has no effect; did you mean {meant}?"
+
+
 def learning_rate(group: Group) -> float | Tensor:
-    lr: float | Tensor = group["lr"]
-    return lr.reshape(()) if isinstance(lr, Tensor) else lr
+    lr = group["lr"]
+    return lr.reshape(()) if isinstance(lr, Tensor) else float(lr)
 
 
-def check_rates(group: Group) -> None:
-    lr = group["lr"].item() if isinstance(group["lr"], Tensor) and group["lr"].numel() == 1 else group["lr"]
-    require(is_finite(lr) and lr >= 0, "lr", group["lr"], "a number of 0 or more, or a tensor of one")
-    check_non_negative("weight_decay", group["weight_decay"])
-
-
-def check_non_negative(name: str, value: Any) -> None:
-    require(is_finite(value) and value >= 0, name, value, "a number of 0 or more")
-
-
-def check_fraction(name: str, value: Any) -> None:
-    require(is_finite(value) and 0 <= value < 1, name, value, "a number from 0 up to, but not including, 1")
-
-
-def check_betas(betas: Any) -> None:
-    require(isinstance(betas, tuple | list) and len(betas) == 2, "betas", betas, "two numbers")
-    for beta in betas:
-        check_fraction("betas", beta)
-
-
-def check_choice(name: str, value: object, choices: Collection[object]) -> None:
-    require(any(value == choice for choice in choices), name, value, f"one of {', '.join(map(repr, choices))}")
-
-
-def check_ns_dtype(dtype: object) -> None:
-    check_choice("ns_dtype", dtype, (None, torch.float16, torch.bfloat16, torch.float32, torch.float64))
+def without_numpy(value: Any) -> Any:
+    """`torch.load` refuses NumPy's numbers, and a schedule can put them into a group at any step."""
+    if type(value) is dict:
+        return {name: without_numpy(item) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(without_numpy, value))
+    return value.tolist() if type(value).__module__ == "numpy" else value
 
 
 def check_parameters(group: Group, least_dimensions: int = 0) -> None:
     for parameter in group["params"]:
         if hasattr(parameter, "device_mesh"):
             raise ValueError("a DTensor parameter is sharded, and these optimizers need whole ones; use DDP, not FSDP")
+        if getattr(parameter, "_is_flat_param", False) or getattr(parameter, "_fsdp_flattened", False):
+            raise ValueError("FSDP has flattened a parameter, and these optimizers need whole ones; use DDP, not FSDP")
         if not parameter.is_floating_point():
             raise ValueError(f"a parameter has dtype {parameter.dtype}; give real floating-point parameters")
         if parameter.ndim < least_dimensions or not parameter.numel():

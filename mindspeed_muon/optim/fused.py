@@ -1,26 +1,19 @@
 """MuonAdamW's two steps as plain functions, for callers who keep their own state. Rates may be 0-D tensors."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
-from mindspeed_muon.core.coefficients import NANOCHAT
-from mindspeed_muon.core.device import fp32_products
-from mindspeed_muon.core.rule import Rule
-from mindspeed_muon.core.variants import Scalar, add_cautious_decay, normalize_neurons
+from mindspeed_muon.core.engine import Engine
+from mindspeed_muon.core.plan.records import Record
+from mindspeed_muon.core.rules import AdamW, Rates
+from mindspeed_muon.core.rules.adamw import EXP_AVG, EXP_AVG_SQ
+from mindspeed_muon.core.rules.base import Scalar
+from mindspeed_muon.core.rules.muon import MOMENTUM
+from mindspeed_muon.core.rules.normuon import NEURON_MOMENT
+from mindspeed_muon.core.state import State
 from mindspeed_muon.optim import checks
-from mindspeed_muon.optim.matrices import batcher
-
-
-def nanochat_rule(like: Tensor, ns_steps: int, ns_dtype: torch.dtype | None = None) -> Rule:
-    matrices = batcher(like, NANOCHAT[:ns_steps], ns_dtype, norm_margin=(1.01, 1e-6))
-    plain = Rule(matrices, "normuon", nesterov=True, scale_mode="shape_scaling", allow_tf32=False)
-    return replace(plain, cautious_decay=True, scaled_decay=True)
-
-
-def check_ns_steps(steps: object) -> None:
-    checks.require(type(steps) is int and 1 <= steps <= len(NANOCHAT), "ns_steps", steps, "an integer from 1 to 5")
+from mindspeed_muon.optim.matrices import matrix_record
+from mindspeed_muon.optim.muon_adamw import NS_STEPS, nanochat_rule
 
 
 @torch.no_grad()
@@ -36,12 +29,12 @@ def adamw_step_fused(
     eps_t: Scalar,
     wd_t: Scalar,
 ) -> None:
-    """AdamW's step number `step_t`, counted from 1, in place."""
-    grad = grad.to(exp_avg.dtype)
-    exp_avg.mul_(beta1_t).add_(grad * (1 - beta1_t))
-    exp_avg_sq.mul_(beta2_t).addcmul_(grad, grad * (1 - beta2_t))
-    denominator = (exp_avg_sq / (1 - beta2_t**step_t)).sqrt_().add_(eps_t)
-    p.mul_(1 - lr_t * wd_t).sub_((exp_avg / denominator).mul_(lr_t / (1 - beta1_t**step_t)))
+    """One step of AdamW, in place on `p` and on both moments, which have its shape.
+
+    `step_t` counts from 1. `beta1_t` and `beta2_t` weigh the old moments, and `wd_t` is a decoupled decay.
+    """
+    state = State(p.detach(), {EXP_AVG: exp_avg, EXP_AVG_SQ: exp_avg_sq}, steps=step_t - 1)  # type: ignore[arg-type]
+    Engine(AdamW(), [Record("", tuple(p.shape))]).step([state], [grad], Rates(lr_t, wd_t, beta1_t, beta2_t, eps_t))
 
 
 @torch.no_grad()
@@ -59,21 +52,18 @@ def muon_step_fused(
 ) -> None:
     """Nesterov momentum, Newton-Schulz, NorMuon and cautious decay on [count, rows, columns], in place.
 
-    The second moment has size 1 along `red_dim`. `lr_t` must already hold the factor for the shape.
+    `momentum_buffer` has that shape too, and `second_momentum_buffer` has size 1 along `red_dim`, which is -1 or -2.
+    `momentum_t` and `beta2_t` weigh their old values. `lr_t` must already hold the factor for the shape.
+    `ns_steps` is from 1 to 5.
     """
-    check_ns_steps(ns_steps)
-    checks.check_choice("red_dim", red_dim, (-1, -2))
+    checks.check("ns_steps", ns_steps, NS_STEPS)
+    checks.check("red_dim", red_dim, checks.among(-1, -2))
     wanted = list(stacked_params.shape)
     wanted[red_dim] = 1
     shape = list(second_momentum_buffer.shape)
     checks.require(len(wanted) == 3 and shape == wanted, "second_momentum_buffer", shape, f"the 3-D shape {wanted}")
 
-    dtype = torch.promote_types(momentum_buffer.dtype, torch.float32)
-    gradients = stacked_grads.to(dtype)
-    momentum_buffer.mul_(momentum_t).add_(gradients * (1 - momentum_t))
-    with fp32_products(gradients.device.type, allow_tf32=False):
-        iteration = nanochat_rule(gradients, ns_steps).batcher.iteration
-        update = iteration(gradients * (1 - momentum_t) + momentum_buffer * momentum_t).to(dtype)
-    normalize_neurons(update, second_momentum_buffer, beta2_t)
-    add_cautious_decay(update, stacked_params, wd_t)
-    stacked_params.sub_(update.mul_(lr_t))
+    rule = nanochat_rule(stacked_params, ns_steps, scale_mode=None, neuron_axis=int(red_dim == -2))
+    state = State(stacked_params.detach(), {MOMENTUM: momentum_buffer, NEURON_MOMENT: second_momentum_buffer})
+    engine = Engine(rule, [matrix_record(stacked_params, {})])
+    engine.step([state], [stacked_grads], Rates(lr_t, wd_t, momentum_t, beta2_t))

@@ -1,29 +1,24 @@
-"""From a parameter group to the core's records and rule."""
+"""From a parameter group to the core's records and batches."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from mindspeed_muon.config import MuonConfig
-from mindspeed_muon.core.batching import Batcher
-from mindspeed_muon.core.coefficients import Coefficients, needs_fp32
-from mindspeed_muon.core.device import traits
-from mindspeed_muon.core.records import Blocks, Record
+from mindspeed_muon.core.device import scratch_bytes
+from mindspeed_muon.core.orthogonalize.coefficients import Coefficients
+from mindspeed_muon.core.orthogonalize.newton_schulz import NewtonSchulz
+from mindspeed_muon.core.plan.batching import Batcher
+from mindspeed_muon.core.plan.records import Blocks, Record
 from mindspeed_muon.optim.checks import Group
 
 
-def matrix_record(parameter: Tensor, group: Group) -> Record:
-    """Three axes are a stack of matrices, and more are a convolution: outputs first, the rest its inputs."""
-    if parameter.ndim > 3 or group.get("flatten"):
-        return stacked_record(parameter, 1, len(parameter), parameter.numel() // len(parameter))
+def matrix_record(parameter: Tensor, group: Group, most_stacked_axes: int = 3) -> Record:
+    """The last two axes are a matrix. With more than `most_stacked_axes` it is a convolution: one axis by the rest."""
     rows, columns = parameter.shape[-2:]
-    return stacked_record(
-        parameter, parameter.numel() // (rows * columns), rows, columns, group.get("input_first", False)
-    )
-
-
-def stacked_record(parameter: Tensor, count: int, rows: int, columns: int, input_first: bool = False) -> Record:
+    if parameter.ndim > most_stacked_axes or group.get("flatten"):
+        rows, columns = len(parameter), parameter.numel() // len(parameter)
+    input_first, count = bool(group.get("input_first")), parameter.numel() // (rows * columns)
     outputs, inputs = (columns, rows) if input_first else (rows, columns)
     return Record("", tuple(parameter.shape), (Blocks(outputs, inputs, count, input_first=input_first),))
 
@@ -32,10 +27,6 @@ def batcher(
     like: Tensor, table: Coefficients, ns_dtype: torch.dtype | None, norm_margin: tuple[float, float] = (1, 0)
 ) -> Batcher:
     """Without an `ns_dtype`: fp64 for fp64 parameters, else 16 bits on an accelerator and fp32 on a CPU."""
-    default = Batcher.configured(MuonConfig(), like.device.type)
-    least = torch.float32 if needs_fp32(table) else default.iteration.dtype
-    dtype = ns_dtype or (torch.float64 if like.dtype == torch.float64 else least)
-    iteration = replace(default.iteration, coefficients=table, dtype=dtype, norm_margin=norm_margin)
-    if dtype == torch.bfloat16 and not traits(like.device.type).fast_16_bit:
-        iteration = replace(iteration, algorithm="standard")  # the Gram form would run in fp16, which is slower still
-    return replace(default, iteration=iteration)
+    dtype = ns_dtype or (torch.float64 if like.dtype == torch.float64 else None)
+    iteration = NewtonSchulz.for_device(like.device.type, table, dtype=dtype)
+    return Batcher(replace(iteration, norm_margin=norm_margin, allow_tf32=False), scratch_bytes(like.device.type))

@@ -1,29 +1,55 @@
 """Muon for the hidden matrices of a plain PyTorch model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_muon.config import CHOICES, is_finite
-from mindspeed_muon.core.coefficients import coefficients as named_table
-from mindspeed_muon.core.muon import MuonUpdate, Rates
-from mindspeed_muon.core.records import Record
-from mindspeed_muon.core.rule import Rule
+from mindspeed_muon.config import CHOICES, FRACTION, Values, integer_from, is_finite
+from mindspeed_muon.core import rules
+from mindspeed_muon.core.engine import Engine
+from mindspeed_muon.core.orthogonalize.coefficients import Coefficients, why_unsound
+from mindspeed_muon.core.orthogonalize.coefficients import coefficients as named_table
+from mindspeed_muon.core.plan.records import Record
 from mindspeed_muon.optim import checks
-from mindspeed_muon.optim.base import OwnedOptimizer, default_ranks
 from mindspeed_muon.optim.checks import Group
 from mindspeed_muon.optim.matrices import batcher, matrix_record
+from mindspeed_muon.optim.replicas import default_group
+from mindspeed_muon.optim.saving import SavingOptimizer
+
+_OPTIONS = {
+    **checks.COMMON,
+    **checks.MATRIX_LAYOUT,
+    "momentum": FRACTION,
+    "nesterov": checks.FLAG,
+    "backend": checks.among("newtonschulz5"),
+    "backend_steps": integer_from(1),
+    "scale_mode": checks.among(*CHOICES["scale_mode"]),
+    "ns_dtype": checks.NS_DTYPE,
+}
 
 
-class Muon(OwnedOptimizer):
+class Muon(SavingOptimizer):
     """Muon (Jordan et al., 2024): `W = (1 - lr·wd) W - lr · scale · NewtonSchulz(momentum)`.
 
-    Once torch.distributed is initialised, the ranks of `process_group` (default: all) share the matrices out
-    and exchange the new weights; `shard=False` makes each rank do everything. It does not average gradients:
-    that is DDP's job. docs/optimizers.md describes the arguments.
+    Args:
+        params: Matrices, or groups of them. Three axes are a stack of matrices, and more are a convolution.
+        lr: A number, or a tensor of one.
+        momentum: Weight of the old value in the gradient's moving average.
+        nesterov: Orthogonalise a look-ahead mix of gradient and momentum.
+        backend: "newtonschulz5", the only one.
+        backend_steps: Number of Newton-Schulz steps.
+        weight_decay: Decoupled, as in AdamW.
+        scale_mode: For m outputs and n inputs, `scale` is sqrt(max(1, m / n)) with "shape_scaling",
+            sqrt(max(m, n)) with "spectral", and sqrt(m / n) with "unit_rms_norm".
+        coefficients: A table's name, or (a, b, c) for each step. A table that does not orthogonalise is refused.
+        ns_dtype: Of the iteration. By default fp16 on an accelerator, fp32 on a CPU, and fp64 for fp64 parameters.
+        process_group: The ranks that are replicas (default: all). They share the matrices out and exchange the new
+            weights. Averaging the gradients remains DDP's job.
+        shard: With False, each rank does all the work and sends nothing.
+        compile: Compile each group's update as one graph.
     """
 
     _compile = False
@@ -58,42 +84,53 @@ class Muon(OwnedOptimizer):
             "coefficients": coefficients,
             "ns_dtype": ns_dtype,
         }
-        super().__init__(params, defaults, default_ranks(process_group) if shard else None)
+        super().__init__(params, defaults, default_group(process_group) if shard else None)
+
+    def _options(self, group: Group) -> Mapping[str, Values]:
+        steps, names = group["backend_steps"], CHOICES["coefficient_type"]
+
+        def is_table(table: Any) -> bool:
+            if isinstance(table, str):
+                return table in names
+            return isinstance(table, Sequence) and len(table) == steps and all(map(_is_triple, table))
+
+        described = f"one of {', '.join(names)}, or (a, b, c) for each of the {steps} steps"
+        return {**_OPTIONS, "coefficients": Values(described, is_table, lambda table: table)}
+
+    def _implied(self, group: Group) -> Group:
+        return {"kind": "muon", "use_muon": True, "ns_steps": group["backend_steps"], "compile": self._compile}
 
     def _check(self, group: Group) -> None:
         checks.check_parameters(group, least_dimensions=2)
-        checks.check_rates(group)
-        checks.check_fraction("momentum", group["momentum"])
-        checks.check_choice("backend", group["backend"], ["newtonschulz5"])
-        checks.check_choice("scale_mode", group["scale_mode"], CHOICES["scale_mode"])
-        checks.check_ns_dtype(group["ns_dtype"])
-        steps, table = group["backend_steps"], group["coefficients"]
-        checks.require(type(steps) is int and steps > 0, "backend_steps", steps, "an integer above 0")
-        if isinstance(table, str):
-            checks.check_choice("coefficients", table, CHOICES["coefficient_type"])
-        else:
-            is_table = isinstance(table, Sequence) and len(table) == steps and all(map(_is_triple, table))
-            checks.require(is_table, "coefficients", table, f"a name, or (a, b, c) for each of the {steps} steps")
+        super()._check(group)
+        _table(group)
 
     def _record(self, parameter: Tensor, group: Group) -> Record:
         return matrix_record(parameter, group)
 
-    def _rule(self, group: Group, like: Tensor) -> Rule:
-        table = group["coefficients"]
-        table = named_table(table, group["backend_steps"]) if isinstance(table, str) else tuple(map(tuple, table))
-        matrices = batcher(like, table, group["ns_dtype"])
-        return Rule(matrices, nesterov=group["nesterov"], scale_mode=group["scale_mode"], allow_tf32=False)
+    def _rule(self, group: Group, like: Tensor, is_matrix: bool) -> rules.Muon:
+        return rules.Muon(batcher(like, _table(group), group["ns_dtype"]), group["nesterov"], group["scale_mode"])
 
-    def _rates(self, group: Group) -> Rates:
-        return Rates(checks.learning_rate(group), group["weight_decay"], group["momentum"])
+    def _rates(self, group: Group) -> rules.Rates:
+        return rules.Rates(checks.learning_rate(group), float(group["weight_decay"]), float(group["momentum"]))
 
-    def _new_update(self, rule: Rule, records: list[Record]) -> MuonUpdate:
+    def _new_engine(self, rule: rules.Rule, records: Sequence[Record]) -> Engine:
         if not self._compile:
-            return MuonUpdate(rule, records)
-        from mindspeed_muon.optim.compiled import CompiledUpdate  # imports the compiler
+            return Engine(rule, records)
+        from mindspeed_muon.optim.compiled import CompiledEngine  # imports the compiler
 
-        return CompiledUpdate(rule, records)
+        return CompiledEngine(rule, records)
 
 
 def _is_triple(row: object) -> bool:
     return isinstance(row, Sequence) and len(row) == 3 and all(map(is_finite, row))
+
+
+def _table(group: Group) -> Coefficients:
+    given = group["coefficients"]
+    if isinstance(given, str):
+        return named_table(given, group["backend_steps"])
+    table = tuple((float(a), float(b), float(c)) for a, b, c in given)
+    if reason := why_unsound(table):
+        raise ValueError(f"coefficients: this table does not orthogonalise: {reason}")
+    return table

@@ -1,87 +1,113 @@
 """One optimizer for a whole model: Muon for groups of matrices and AdamW for the rest, as nanochat trains."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_muon.core.muon import Rates
-from mindspeed_muon.core.records import Record
-from mindspeed_muon.core.rule import Rule
-from mindspeed_muon.optim import checks
-from mindspeed_muon.optim.base import OwnedOptimizer, Work, default_ranks
+from mindspeed_muon.config import CHOICES, FRACTION, NON_NEGATIVE, Values, integer_from
+from mindspeed_muon.core import rules
+from mindspeed_muon.core.device import scratch_bytes
+from mindspeed_muon.core.orthogonalize.coefficients import NANOCHAT
+from mindspeed_muon.core.plan.records import Record
+from mindspeed_muon.optim import checks, replicas
 from mindspeed_muon.optim.checks import Group
-from mindspeed_muon.optim.fused import adamw_step_fused, check_ns_steps, nanochat_rule
-from mindspeed_muon.optim.matrices import matrix_record
+from mindspeed_muon.optim.matrices import batcher, matrix_record
+from mindspeed_muon.optim.saving import SavingOptimizer
 
+NS_STEPS = Values("an integer from 1 to 5", lambda steps: integer_from(1).accepts(steps) and steps <= 5, int)
 _DEFAULTS: dict[str, Group] = {
     "adamw": {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.0},
     "muon": {"lr": 0.02, "momentum": 0.95, "ns_steps": 5, "beta2": 0.95, "weight_decay": 0.0, "ns_dtype": None},
 }
+_COMMON = {**checks.COMMON, "kind": checks.among(*_DEFAULTS)}
+_OPTIONS = {
+    "adamw": {**_COMMON, "betas": checks.BETAS, "eps": NON_NEGATIVE},
+    "muon": {
+        **_COMMON,
+        **checks.MATRIX_LAYOUT,
+        "momentum": FRACTION,
+        "beta2": Values(FRACTION.described, lambda beta: FRACTION.accepts(beta or 0), lambda beta: beta),
+        "nesterov": checks.FLAG,
+        "scale_mode": checks.among(None, *CHOICES["scale_mode"]),
+        "ns_steps": NS_STEPS,
+        "ns_dtype": checks.NS_DTYPE,
+    },
+}
 _SHARED_OUT_FROM = 2**14  # elements; an AdamW parameter this large is split by rows over the ranks
 
 
-class MuonAdamW(OwnedOptimizer):
-    """Each group has a `kind`, "muon" or "adamw". docs/optimizers.md gives their options and the rule."""
+def nanochat_rule(like: Tensor, ns_steps: int, ns_dtype: torch.dtype | None = None, **changes: Any) -> rules.NorMuon:
+    options = {"nesterov": True, "scale_mode": "shape_scaling", "cautious_decay": True, "scaled_decay": True, **changes}
+    return rules.NorMuon(batcher(like, NANOCHAT[:ns_steps], ns_dtype, norm_margin=(1.01, 1e-6)), **options)
+
+
+class MuonAdamW(SavingOptimizer):
+    """Nesterov momentum, Polar Express, NorMuon and cautious decay for matrices, and AdamW for the rest.
+
+    Args:
+        param_groups: Groups such as `parameter_groups` makes. Each has a `kind`, "muon" or "adamw", and may set
+            that kind's options, which docs/optimizers.md lists.
+    """
 
     def __init__(self, param_groups: Any) -> None:
         super().__init__(param_groups, {})
 
-    def _check(self, group: Group) -> None:
-        checks.check_choice("kind", group.get("kind"), _DEFAULTS)
-        own, other = sorted(_DEFAULTS, key=lambda kind: kind != group["kind"])
-        for name in _DEFAULTS[other].keys() - _DEFAULTS[own].keys():
-            checks.require(name not in group, name, group.get(name), f"it to a group of kind {other!r} only")
-        group.update({**_DEFAULTS[own], **group})
-        checks.check_rates(group)
-        checks.check_parameters(group, least_dimensions=2 if own == "muon" else 0)
-        if own == "adamw":
-            checks.check_betas(group["betas"])
-            checks.check_non_negative("eps", group["eps"])
-        else:
-            checks.check_fraction("momentum", group["momentum"])
-            checks.check_fraction("beta2", group["beta2"] or 0)
-            checks.check_ns_dtype(group["ns_dtype"])
-            check_ns_steps(group["ns_steps"])
+    def _options(self, group: Group) -> Mapping[str, Values]:
+        return _OPTIONS[checks.check("kind", group.get("kind"), _COMMON["kind"])]
 
-    def _place(self) -> None:
-        for group in self.param_groups:  # callers may edit a group between steps
-            checks.check_choice("kind", group.get("kind"), _DEFAULTS)
-        super()._place()
+    def _implied(self, group: Group) -> Group:
+        return {"use_muon": group["kind"] == "muon", "cautious": group["kind"] == "muon"}
+
+    def _check(self, group: Group) -> None:
+        self._options(group)
+        group.update({**_DEFAULTS[group["kind"]], **group})
+        checks.check_parameters(group, least_dimensions=2 if group["kind"] == "muon" else 0)
+        super()._check(group)
 
     def _record(self, parameter: Tensor, group: Group) -> Record:
         if group["kind"] == "muon":
             return matrix_record(parameter, group)
         return Record("", tuple(parameter.shape), embedding=parameter.numel() >= _SHARED_OUT_FROM)
 
-    def _rule(self, group: Group, like: Tensor) -> Rule:
-        return nanochat_rule(like, group["ns_steps"], group["ns_dtype"])
+    def _rule(self, group: Group, like: Tensor, is_matrix: bool) -> rules.Rule:
+        if group["kind"] == "adamw":
+            return rules.AdamW(scratch_bytes(like.device.type) // 16)
+        changes = {name: group[name] for name in ("nesterov", "scale_mode") if group.get(name) is not None}
+        return nanochat_rule(like, group["ns_steps"], group["ns_dtype"], **changes)
 
-    def _rates(self, group: Group) -> Rates:
-        return Rates(checks.learning_rate(group), group["weight_decay"], group["momentum"], group["beta2"] or 0.0)
-
-    def _state_shapes(self, parameter: Tensor, record: Record, group: Group) -> dict[str, tuple[int, ...]]:
-        if group["kind"] == "muon":
-            return super()._state_shapes(parameter, record, group)
-        return dict.fromkeys(("exp_avg", "exp_avg_sq"), record.shape)
-
-    def _update(self, work: Work, group: Group) -> None:
-        if group["kind"] == "muon":
-            super()._update(work, group)
-            return
-        rates = (checks.learning_rate(group), *group["betas"], group["eps"], group["weight_decay"])
-        for weight, gradient, state in zip(work.weights, work.gradients, work.states, strict=True):
-            state["step"] = state.get("step", 0) + 1
-            adamw_step_fused(weight, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"], *rates)
+    def _rates(self, group: Group) -> rules.Rates:
+        rest = (*group["betas"], group["eps"]) if group["kind"] == "adamw" else (group["momentum"], group["beta2"] or 0)
+        return rules.Rates(checks.learning_rate(group), *map(float, (group["weight_decay"], *rest)))
 
 
 class DistMuonAdamW(MuonAdamW):
-    """MuonAdamW in place of DDP: it averages the gradients itself, and each rank keeps the state of its share only."""
+    """MuonAdamW in place of DDP: it averages the gradients itself, and each rank keeps the state of its share only.
+
+    Args:
+        param_groups: As for `MuonAdamW`, with the same weights on every rank.
+        process_group: The ranks that train together (default: all).
+    """
 
     _averages_gradients = True
+    # A GradScaler then always calls `step`, and leaves the skipping to us: an overflow on one rank must stop all.
+    _step_supports_amp_scaling = True
 
     def __init__(self, param_groups: Any, *, process_group: dist.ProcessGroup | None = None) -> None:
-        ranks = default_ranks(process_group)
+        ranks = replicas.default_group(process_group)
         if ranks is None:
             raise ValueError("DistMuonAdamW needs torch.distributed; call init_process_group first, or use MuonAdamW")
-        OwnedOptimizer.__init__(self, param_groups, {}, ranks)
+        SavingOptimizer.__init__(self, param_groups, {}, ranks)
+
+    def _step(self) -> None:
+        if (found_inf := getattr(self, "found_inf", None)) is not None:
+            parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+            overflows = [bool(found_inf)]
+            if any(replicas.on_any_rank(overflows, parameters[0].device, self._ranks) if self._ranks else overflows):
+                return
+            if (scale := getattr(self, "grad_scale", None)) is not None:  # each rank's scaler has a scale of its own
+                for gradient in (parameter.grad for parameter in parameters if parameter.grad is not None):
+                    gradient.div_(scale.to(gradient.device))
+        super()._step()

@@ -6,11 +6,12 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from mindspeed_muon.config import NON_NEGATIVE, POSITIVE, integer_from
 from mindspeed_muon.optim import checks
 
 
 class CosineAnnealingWarmup(LRScheduler):
-    """From `init_lr` up to `base_lr`, then down to `anneal_lr`.
+    """From `init_lr` up to `base_lr` in `warmup_steps`, then down to `anneal_lr` in `anneal_steps` more.
 
     A group whose own rate is not `base_lr` is scaled in proportion during the warm-up and after the decay, but
     its cosine ends at `anneal_lr` itself.
@@ -25,15 +26,13 @@ class CosineAnnealingWarmup(LRScheduler):
         warmup_steps: int,
         anneal_steps: int,
     ) -> None:
-        checks.check_non_negative("base_lr", base_lr)
-        checks.require(base_lr > 0, "base_lr", base_lr, "a number above 0")
+        self.base_lr = checks.check("base_lr", base_lr, POSITIVE)
+        self.init_lr = checks.check("init_lr", init_lr, NON_NEGATIVE)
+        self.anneal_lr = checks.check("anneal_lr", anneal_lr, NON_NEGATIVE)
         for name, rate in {"init_lr": init_lr, "anneal_lr": anneal_lr}.items():
-            checks.check_non_negative(name, rate)
             checks.require(rate <= base_lr, name, rate, f"at most base_lr, {base_lr}")
-        for name, steps in {"warmup_steps": warmup_steps, "anneal_steps": anneal_steps}.items():
-            checks.require(type(steps) is int and steps >= 0, name, steps, "an integer of 0 or more")
-        self.init_lr, self.base_lr, self.anneal_lr = init_lr, base_lr, anneal_lr
-        self.warmup_steps, self.anneal_steps = warmup_steps, anneal_steps
+        self.warmup_steps = checks.check("warmup_steps", warmup_steps, integer_from(0))
+        self.anneal_steps = checks.check("anneal_steps", anneal_steps, integer_from(0))
         super().__init__(optimizer)
 
     def get_lr(self) -> list[Any]:
@@ -46,3 +45,6 @@ class CosineAnnealingWarmup(LRScheduler):
         else:
             rate = self.anneal_lr
         return [peak * rate / self.base_lr for peak in self.base_lrs]
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(checks.without_numpy(super().state_dict()))

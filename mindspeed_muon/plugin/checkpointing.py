@@ -1,90 +1,98 @@
-"""The seams in Megatron's save and load. They only tell `mcore.checkpoint` where the files are."""
+"""The wrappers on Megatron's save and load. They only tell `mcore.checkpoint` where the files are."""
 
 import importlib
-import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from contextvars import ContextVar
 from functools import wraps
 from pathlib import Path
 from typing import Any
 
-from torch.distributed.checkpoint import CheckpointException
+import torch.distributed as dist
 
+from mindspeed_muon import hosts
 from mindspeed_muon.core.agreement import failing_together
+from mindspeed_muon.core.device import setting
 from mindspeed_muon.mcore.checkpoint import directory
-from mindspeed_muon.mcore.checkpoint.data_files import find_unreadable
 from mindspeed_muon.mcore.checkpoint.header import CheckpointError
-from mindspeed_muon.mcore.checkpoint.stand_ins import Loading, Saving
-from mindspeed_muon.mcore.optimizer import MuonOptimizer
-from mindspeed_muon.torch_compatibility import mend_distributed_save
+from mindspeed_muon.mcore.checkpoint.save_and_load import Loading, Saving, naming_the_file, saving
+from mindspeed_muon.plugin.calls import Call
 
-_LOADING = "mindspeed_muon"  # our entry in the `checkpointing_context` that Megatron passes down
-
-
-def _host() -> Any:
-    return importlib.import_module("megatron.training.checkpointing")
+_loading: ContextVar[Loading | None] = ContextVar("loading", default=None)
+_NON_PERSISTENT = (11, "non_persistent_ckpt")
 
 
-def _named(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
-    call = inspect.signature(function).bind(*args, **kwargs)
-    call.apply_defaults()
-    return call
+def _model_file(folder: Path) -> Path:
+    """The host's own name for it."""
+    name = Path(importlib.import_module("megatron.training.checkpointing").get_checkpoint_name("", 0))
+    return folder.joinpath(*name.parts[-2:])
 
 
 def save_checkpoint_wrapper(host_save: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(host_save)
-    def save_checkpoint(*positional: Any, **keywords: Any) -> Any:
-        call = _named(host_save, positional, keywords)
-        optimizer, iteration = call.arguments["optimizer"], call.arguments["iteration"]
-        if not isinstance(optimizer, MuonOptimizer):
-            return host_save(*positional, **keywords)
-        host, args = _host(), _host().get_args()
-        host.open = _open_tracker_atomically  # it stays, because an asynchronous save writes the tracker later
-        mend_distributed_save()
-        if call.arguments["non_persistent_ckpt"]:
-            call.arguments["optimizer"] = Saving(optimizer, None)
-            return host_save(*call.args, **call.kwargs)
-        with _protected_save(args, iteration):
-            writes_files = args.ckpt_format == "torch" and not args.no_save_optim
-            target = Path(host.get_checkpoint_name(args.save, iteration, return_base_dir=True))
-            call.arguments["optimizer"] = Saving(optimizer, target if writes_files else None)
-            return host_save(*call.args, **call.kwargs)
+    def save_checkpoint(*args: Any, **kwargs: Any) -> Any:
+        call, host = Call(host_save, args, kwargs), hosts.current()
+        if call.optimizer is None:
+            return call.run()
+        host.protect_tracker()
+        host.prepare_sharded_save()
+        if call.argument(*_NON_PERSISTENT):
+            return call.run(Saving(call.optimizer, None))
+        options = host.checkpoint_options()
+        root, form = Path(kwargs.get("save") or options.save), kwargs.get("ckpt_format") or options.ckpt_format
+        model_file = _model_file if form == "torch" and host.saves_optimizer() else None
+        iteration = None if kwargs.get("release") else call.argument(0, "iteration")
+        _require_atomic_tracker(root)
+        with saving(call.optimizer, root, iteration, model_file) as (target, optimizer), ExitStack() as redirected:
+            if target != root:
+                redirected.enter_context(setting(options, "save", str(target)))
+                redirected.enter_context(setting(options, "async_save", False))
+                call.keywords.update({"save": str(target)} if kwargs.get("save") else {})
+            result = call.run(optimizer)
+        _require_atomic_tracker(root)
+        return result
 
     return save_checkpoint
 
 
-@contextmanager
-def _protected_save(args: Any, iteration: int) -> Iterator[None]:
-    root, asynchronous = args.save, args.async_save
-    with directory.save_root(Path(root), iteration) as target:
-        if target != Path(root):
-            args.save, args.async_save = str(target), False
-        try:
-            yield
-        finally:
-            args.save, args.async_save = root, asynchronous
+def _require_atomic_tracker(root: Path) -> None:
+    tracker = root / directory.TRACKER
+    with failing_together(CheckpointError):
+        if dist.get_rank() == 0:
+            text = tracker.read_text() if tracker.is_file() else ""
+            if directory.AtomicText.written.setdefault(tracker, text) != text != "":
+                raise CheckpointError(
+                    f"{tracker} was written past mindspeed_muon, by another job or by a host that we do not know, so "
+                    "a kill could empty it; the checkpoint that it names is complete"
+                )
 
 
-def _open_tracker_atomically(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-    if mode == "w" and Path(file).name == directory.TRACKER:
-        return directory.AtomicText(Path(file))
-    return open(file, mode, *args, **kwargs)
+def generate_state_dict_wrapper(host_generate: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(host_generate)
+    def generate_state_dict(*args: Any, **kwargs: Any) -> Any:
+        call = Call(host_generate, args, kwargs)
+        if call.optimizer is not None and hosts.current().checkpoint_options().ckpt_format == "torch":
+            raise CheckpointError(
+                "the host is saving without the save_checkpoint that mindspeed_muon wrapped, and would keep only one "
+                "rank's share of the state; import mindspeed_muon.megatron_adaptor first, or use torch_dist"
+            )
+        return call.run()
+
+    return generate_state_dict
 
 
 def load_checkpoint_wrapper(host_load: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(host_load)
-    def load_checkpoint(*positional: Any, **keywords: Any) -> Any:
-        call = _named(host_load, positional, keywords)
-        if not isinstance(call.arguments["optimizer"], MuonOptimizer):
-            return host_load(*positional, **keywords)
-        root = getattr(_host().get_args(), call.arguments["load_arg"])
+    def load_checkpoint(*args: Any, **kwargs: Any) -> Any:
+        call, host = Call(host_load, args, kwargs), hosts.current()
+        if call.optimizer is None or _loading.get() is not None:
+            return call.run()
+        root = kwargs.get("load_dir") or getattr(host.checkpoint_options(), kwargs.get("load_arg", "load"))
         if root is not None:
             directory.finish_interrupted_swap(Path(root))
-        context = call.arguments["checkpointing_context"]
-        context = call.arguments["checkpointing_context"] = {} if context is None else context
-        call.arguments["optimizer"] = context[_LOADING] = Loading(call.arguments["optimizer"])
+        token = _loading.set(loading := Loading(call.optimizer))
         try:
-            return host_load(*call.args, **call.kwargs)
+            result = call.run(loading)
         except SystemExit as stop:
             if stop.code or stop.__context__ is None:
                 raise
@@ -94,46 +102,30 @@ def load_checkpoint_wrapper(host_load: Callable[..., Any]) -> Callable[..., Any]
                 "at another tensor- or pipeline-parallel size, add --no-load-rng"
             ) from stop.__context__
         finally:
-            del context[_LOADING]
+            _loading.reset(token)
+        if loading.left_state_unread and dist.get_rank() == 0:
+            print(f"mindspeed_muon: {root} has Muon's state, which --no-load-optim or --finetune discards", flush=True)
+        return result
 
     return load_checkpoint
 
 
 def load_base_checkpoint_wrapper(host_read: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(host_read)
-    def load_base_checkpoint(*positional: Any, **keywords: Any) -> Any:
-        call = _named(host_read, positional, keywords).arguments
-        loading = (call["checkpointing_context"] or {}).get(_LOADING)
-        if loading is None:
-            return host_read(*positional, **keywords)
-        if call["sharded_state_dict"] is not None:  # collective, so the ranks cannot stop to agree on a failure
-            with _explained(call["load_dir"], call["args"]):
-                return host_read(*positional, **keywords)
-        with failing_together(CheckpointError), _explained(call["load_dir"], call["args"]):
-            result = checkpoint, path, *_ = host_read(*positional, **keywords)
-            if checkpoint is not None and not (isinstance(checkpoint, dict) and "checkpoint_version" in checkpoint):
+    def load_base_checkpoint(*args: Any, **kwargs: Any) -> Any:
+        call, loading = Call(host_read, args, kwargs), _loading.get()
+        root, step = call.argument(0, "load_dir"), getattr(hosts.current().checkpoint_options(), "ckpt_step", None)
+        if loading is None or root is None:
+            return call.run()
+        # A sharded read is collective, so the ranks cannot stop in it to agree on a failure.
+        is_sharded = call.argument(3, "sharded_state_dict") is not None
+        with nullcontext() if is_sharded else failing_together(CheckpointError):
+            with naming_the_file(Path(root), step, _model_file):
+                result = checkpoint, path, *_ = call.run()
+            if not (checkpoint is None or (isinstance(checkpoint, dict) and "checkpoint_version" in checkpoint)):
                 raise CheckpointError(f"{path} is not a Megatron checkpoint")
-        if checkpoint is not None:
+        if checkpoint is not None and not is_sharded:
             loading.found(Path(path), checkpoint)
         return result
 
     return load_base_checkpoint
-
-
-@contextmanager
-def _explained(root: str, args: Any) -> Iterator[None]:
-    """Megatron reports an unreadable file without its name, and then exits that one rank with status 0."""
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except (Exception, SystemExit, CheckpointException) as error:
-        cause = error.__context__ if isinstance(error, SystemExit) else error
-        if cause is None:  # --exit-on-missing-checkpoint
-            raise
-        iteration = getattr(args, "ckpt_step", None) or directory.tracked_iteration(Path(root))
-        if iteration is None:
-            raise CheckpointError(f"cannot load {Path(root) / directory.TRACKER}: {cause!r}") from cause
-        target = directory.iteration_directory(Path(root), iteration)
-        fault = find_unreadable(target, Path(_host().get_checkpoint_name(root, iteration)))
-        raise CheckpointError(fault or f"cannot load {target}: {cause}") from cause

@@ -1,20 +1,17 @@
 """The feature gate. It follows MindSpeed's feature protocol, and needs no MindSpeed to do so."""
 
 import dataclasses
+import os
 import warnings
 from argparse import ArgumentParser
 from collections.abc import Callable
 from typing import Any
 
-from mindspeed_muon.config import config_from, flag
-from mindspeed_muon.host_options import refuse_mindspeed_llm, refuse_unsupported
-from mindspeed_muon.host_version import require_supported_megatron
-from mindspeed_muon.plugin.arguments import add_arguments, changed_fields, is_selected
-
-
-def _is_layer_wise(args: Any) -> bool:
-    switches = ("use_distributed_optimizer", "use_layer_wise_distributed_optimizer")
-    return args.optimizer == "dist_muon" or any(getattr(args, name, False) for name in switches)
+from mindspeed_muon.config import flag
+from mindspeed_muon.hosts import releases, settings
+from mindspeed_muon.hosts.refusals import refuse_mindspeed_llm, refuse_unsupported
+from mindspeed_muon.hosts.settings import is_selected
+from mindspeed_muon.plugin.arguments import add_arguments, changed_settings
 
 
 class MuonOptimizerFeature:
@@ -26,31 +23,36 @@ class MuonOptimizerFeature:
 
     def __init__(self) -> None:
         self._args: object = None
-        self._host_fields: list[str] = []
+        self._hosts_defaults: dict[str, Any] = {}
+        self._has_spoken = False
 
     def is_need_apply(self, args: Any) -> bool:
         return True
 
     def register_args(self, parser: ArgumentParser) -> None:
-        self._host_fields = add_arguments(parser)
+        self._hosts_defaults = add_arguments(parser)
 
     def pre_validate_args(self, args: Any) -> None:
-        """Megatron allows overlap only with its distributed optimizer, so that is what its checks must see."""
-        if is_selected(args):
-            _rewrite(args)
-            if getattr(args, "use_layer_wise_distributed_optimizer", False):
-                args.use_distributed_optimizer = True
+        if not is_selected(args):
+            return
+        _rewrite(args)
+        if releases.imported() >= releases.HAS_OWN_MUON and not dataclasses.is_dataclass(args):
+            notes = settings.take_over(args, self._hosts_defaults)
+            if self._hosts_defaults and not self._has_spoken and os.environ.get("RANK", "0") == "0":
+                print("; ".join(["mindspeed_muon: taking the place of Megatron's built-in Muon", *notes]), flush=True)
+                self._has_spoken = True
+        settings.hide_from_validation(args)
 
     def post_validate_args(self, args: Any) -> None:
+        settings.reveal(args)
         if is_selected(args):
             _rewrite(args)
-            args.use_layer_wise_distributed_optimizer = _is_layer_wise(args)
-            args.use_distributed_optimizer = False
+            settings.settle_layer_wise(args)
 
     def validate_args(self, args: Any) -> None:
         self.check_flags(args)
         if is_selected(args):
-            require_supported_megatron()
+            releases.require_supported()
             refuse_mindspeed_llm()
             if not dataclasses.is_dataclass(args):
                 self._args = args
@@ -58,11 +60,11 @@ class MuonOptimizerFeature:
     def check_flags(self, args: Any) -> None:
         """The part of validation that needs no Megatron."""
         if is_selected(args):
-            refuse_unsupported(dataclasses.replace(config_from(args), layer_wise=_is_layer_wise(args)), args)
+            refuse_unsupported(settings.config_from(args), args)
         elif not dataclasses.is_dataclass(args):
-            for field in changed_fields(args):
-                if field not in self._host_fields:
-                    raise ValueError(f"{flag(field)} has no effect without --optimizer muon; add that, or remove it")
+            for name in changed_settings(args):
+                if name not in self._hosts_defaults:
+                    raise ValueError(f"{flag(name)} has no effect without --optimizer muon; add that, or remove it")
 
     def pre_register_patches(self, patch_manager: Any, args: Any) -> None:
         """Nothing has to change before Megatron is imported."""
@@ -70,10 +72,10 @@ class MuonOptimizerFeature:
     def register_patches(self, patch_manager: Any, args: Any) -> None:
         if not is_selected(args):
             return
-        from mindspeed_muon.plugin.seams import register_seams  # imports Megatron
+        from mindspeed_muon.plugin.patches import register  # imports Megatron
 
         self._args = args
-        register_seams(patch_manager, self.get_megatron_optimizer_wrapper)
+        register(patch_manager, self.get_megatron_optimizer_wrapper)
 
     def get_megatron_optimizer_wrapper(self, host_factory: Callable[..., Any]) -> Callable[..., Any]:
         """OptimizerConfig drops the fields that it does not know, so the factory reads the arguments from here."""

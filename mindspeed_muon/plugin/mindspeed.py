@@ -7,7 +7,8 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from mindspeed_muon.plugin.arguments import is_selected, read_command_line
+from mindspeed_muon.hosts.settings import is_selected
+from mindspeed_muon.plugin.arguments import read_command_line
 from mindspeed_muon.plugin.feature import MuonOptimizerFeature
 
 _ADAPTOR = "mindspeed.megatron_adaptor"

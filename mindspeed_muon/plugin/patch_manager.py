@@ -1,6 +1,7 @@
 """A patch manager with the interface of MindSpeed's, for plain Megatron."""
 
 import importlib
+import pkgutil
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -10,7 +11,7 @@ from typing import Any
 
 
 class PatchManager:
-    """Patches functions of modules. Each patch is applied once, however often it is registered."""
+    """Patches functions of modules and classes. Each patch is applied once, however often it is registered."""
 
     def __init__(self) -> None:
         self._patches: dict[tuple[str, Callable[..., Any]], bool] = {}
@@ -31,10 +32,12 @@ class PatchManager:
 
 def _apply(target: str, patch: Callable[..., Any], create: bool) -> None:
     module_name, _, name = target.rpartition(".")
-    module = _import(module_name, create)
+    module = _import(module_name) if create else pkgutil.resolve_name(module_name)
     original: Any = getattr(module, name, None)
     if original is None and not create:
-        raise RuntimeError(f"cannot patch {target}: this Megatron does not have it; check out core_v0.12.1")
+        raise RuntimeError(
+            f"cannot patch {target}: this Megatron does not have it; docs/hosts.md lists those that work"
+        )
     replacement = patch(original) if patch.__name__.endswith(("wrapper", "decorator")) else patch
     setattr(module, name, replacement)
     if original is not None:
@@ -43,11 +46,11 @@ def _apply(target: str, patch: Callable[..., Any], create: bool) -> None:
                 setattr(other, name, replacement)
 
 
-def _import(name: str, create: bool) -> ModuleType:
+def _import(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        if not create or error.name != name:
+        if error.name != name:
             raise
     parent, _, child = name.rpartition(".")
     module = sys.modules[name] = module_from_spec(ModuleSpec(name, None))

@@ -1,57 +1,61 @@
-"""The seams in Megatron's training loop."""
+"""The wrappers on Megatron's training loop."""
 
-import importlib
-import inspect
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from mindspeed_muon import hosts
+from mindspeed_muon.hosts.settings import is_layer_wise, is_selected
 from mindspeed_muon.mcore.build import optimizer_of
-from mindspeed_muon.mcore.optimizer import MuonOptimizer
+from mindspeed_muon.plugin.calls import Call
 
 
-def should_disable_forward_pre_hook_wrapper(host: Callable[[Any], bool]) -> Callable[[Any], bool]:
+def should_disable_forward_pre_hook_wrapper(host_function: Callable[..., bool]) -> Callable[..., bool]:
     """Megatron completes the weights, before it evaluates, saves or exits, by removing the forward hooks."""
 
-    @wraps(host)
-    def should_disable_forward_pre_hook(args: Any) -> bool:
-        if getattr(args, "use_layer_wise_distributed_optimizer", False):
-            return bool(args.overlap_param_gather)
-        return host(args)
+    @wraps(host_function)
+    def should_disable_forward_pre_hook(args: Any, *rest: Any, **kwargs: Any) -> bool:
+        if not (is_selected(args) and is_layer_wise(args)):
+            return host_function(args, *rest, **kwargs)
+        with hosts.current().as_if_distributed(args):
+            return host_function(args, *rest, **kwargs)
 
     return should_disable_forward_pre_hook
 
 
-def calc_params_l2_norm_wrapper(host: Callable[..., float]) -> Callable[..., float]:
-    @wraps(host)
-    def calc_params_l2_norm(model: Any, force_create_fp32_copy: bool = False) -> float:
+def calc_params_l2_norm_wrapper(host_function: Callable[..., float]) -> Callable[..., float]:
+    @wraps(host_function)
+    def calc_params_l2_norm(model: Any, *args: Any, **kwargs: Any) -> float:
         chunks = model if isinstance(model, list) else [model]
         optimizer = optimizer_of(chunks[0])
         if optimizer is not None:
-            if chunks == optimizer.model_chunks and not force_create_fp32_copy:
+            if chunks == optimizer.model_chunks and not (any(args) or kwargs.get("force_create_fp32_copy")):
                 return optimizer.parameter_norm()
             optimizer.finish_weight_sync()
-        return host(model, force_create_fp32_copy)
+        return host_function(model, *args, **kwargs)
 
     return calc_params_l2_norm
 
 
-def train_step_wrapper(host: Callable[..., Any]) -> Callable[..., Any]:
+def train_step_wrapper(host_function: Callable[..., Any]) -> Callable[..., Any]:
     """Sends the metrics of a logged step to Megatron's writers, which exist on the last rank only."""
-    signature = inspect.signature(host)
 
-    @wraps(host)
+    @wraps(host_function)
     def train_step(*args: Any, **kwargs: Any) -> Any:
-        result = host(*args, **kwargs)
-        optimizer = signature.bind(*args, **kwargs).arguments["optimizer"]
-        if isinstance(optimizer, MuonOptimizer) and optimizer.metrics:
-            variables = importlib.import_module("megatron.training.global_vars")
-            iteration = variables.get_args().curr_iteration + 1
+        call, variables = Call(host_function, args, kwargs), hosts.current().globals
+        if call.optimizer is None and is_selected(variables.get_args()) and call.argument(3, "optimizer") is not None:
+            raise RuntimeError(
+                f"--optimizer muon is about to train with {type(call.argument(3, 'optimizer')).__name__}: this host "
+                "built its optimizer without get_megatron_optimizer, or imported that before mindspeed_muon"
+            )
+        result = call.run()
+        if call.optimizer is not None and call.optimizer.metrics:
+            iteration = 1 + (kwargs["iteration"] if "iteration" in kwargs else variables.get_args().curr_iteration)
             if tensorboard := variables.get_tensorboard_writer():
-                for name, value in optimizer.metrics.items():
+                for name, value in call.optimizer.metrics.items():
                     tensorboard.add_scalar(name, value, iteration)
             if wandb := variables.get_wandb_writer():
-                wandb.log(optimizer.metrics, iteration)
+                wandb.log(call.optimizer.metrics, iteration)
         return result
 
     return train_step

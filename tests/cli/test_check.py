@@ -8,7 +8,10 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_muon.cli.check import check
+from mindspeed_muon.cli.check.numerics import low_precision
+from mindspeed_muon.core.device import TRAITS
 from tests.support import runs
+from tests.support.ascend import UnfusedProducts
 
 
 def reduce_to_no_one(tensor, *args, real=dist.reduce, **kwargs):
@@ -18,13 +21,13 @@ def reduce_to_no_one(tensor, *args, real=dist.reduce, **kwargs):
 FAULTS = {
     "collectives": ("torch.distributed.reduce", reduce_to_no_one),
     "16-bit Newton-Schulz against fp64": ("torch.float16", torch.bfloat16),
-    "sharded against whole": ("mindspeed_muon.core.tensor_parallel._exchange", lambda stacks, *_: list(stacks)),
-    "the host's seams": (
+    "sharded against whole": ("mindspeed_muon.core.engine._orthogonalize", lambda _, stacks, *__: stacks),
+    "the host's behaviours": (
         "megatron.core.distributed.DistributedDataParallel.disable_forward_pre_hook",
         lambda self: None,
     ),
     "overlap against none": ("mindspeed_muon.mcore.buckets._OwnerBucketGroup.finish_param_sync", lambda *_, **__: None),
-    "save and load": ("mindspeed_muon.mcore.checkpoint.local._copy", lambda *_: True),
+    "save and load": ("mindspeed_muon.mcore.checkpoint.saved_shards._copy", lambda *_: True),
 }
 
 
@@ -39,7 +42,7 @@ def test_a_sound_set_up_passes_gets_its_flags_and_leaves_no_files(ranks, tmp_pat
     statuses, (output, *others) = zip(*ranks(3, _check, tmp_path), strict=True)
     assert statuses == (0, 0, 0) and not any(others)
     assert all(f"ok    {name}" in output for name in FAULTS)
-    assert "megatron.core 0.12." in output and "3 ranks" in output
+    assert "megatron.core 0." in output and "3 ranks" in output
     assert all(flag in output.splitlines()[-1] for flag in ("--muon-grad-sync ", "--muon-ns-algorithm "))
     assert not list(tmp_path.iterdir())
 
@@ -49,3 +52,11 @@ def test_a_planted_fault_fails_its_check_and_every_rank(ranks, tmp_path, fault):
     (first, output), (second, _) = ranks(2, _check, tmp_path, fault)
     assert (first, second) == (1, 1)
     assert f"FAIL  {fault}" in output and "Flags for" not in output
+
+
+def test_ascends_rounding_fails_the_form_that_cuda_takes_and_passes_its_own():
+    with UnfusedProducts():
+        with patch.dict(TRAITS, cpu=TRAITS["cuda"]), pytest.raises(RuntimeError, match="polar_express"):
+            low_precision("cpu")
+        with patch.dict(TRAITS, cpu=TRAITS["npu"]):
+            assert "9 tables" in low_precision("cpu")

@@ -48,3 +48,8 @@ def test_a_bad_flag_is_reported_with_its_file_and_line(tmp_path, capsys, line):
     with pytest.raises(SystemExit, match="2"):
         main(["train", f"@{tmp_path}/run.args"])
     assert f"{tmp_path}/run.args:2: " in capsys.readouterr().err
+
+
+def test_the_home_of_a_user_who_does_not_exist_is_reported_with_the_word(capsys):
+    assert main(["plan", "@~nouser/x"]) == 2
+    assert "@~nouser/x: cannot read" in capsys.readouterr().err

@@ -97,3 +97,36 @@ def test_what_the_plan_cannot_follow_is_refused(capsys, more, message):
     with pytest.raises(SystemExit, match="2"):
         main(["plan", *real_shapes.flags("llama3-8b", 16, more)])
     assert message in capsys.readouterr().err
+
+
+MODEL = "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --vocab-size 256 --seq-length 16"
+
+
+def test_a_byte_order_mark_where_two_files_were_joined_is_no_part_of_a_flag(tmp_path, capsys):
+    (tmp_path / "run.args").write_text(f"{MODEL}\n\ufeff--swiglu\n")
+    expected = plan(capsys, f"{MODEL} --swiglu --world-size 2".split())
+    assert plan(capsys, [f"@{tmp_path}/run.args", "--world-size", "2"]) == expected
+
+
+@pytest.mark.parametrize("before", ["--bf16", "--no-load-rng", "--seed 1", "--kv-channels 16"])
+@pytest.mark.parametrize(
+    "word",
+    [
+        "\u200b--swiglu",
+        "--swi\u00adglu",
+        "-swiglu",
+        "\uff0d\uff0dswiglu",
+        "swiglu",
+        "--swi_glu",
+        "---swiglu",
+        "more.args",
+    ],
+)
+def test_a_word_that_would_be_dropped_is_named(tmp_path, capsys, before, word):
+    (tmp_path / "run.args").write_text(f"{MODEL}\n{before}\n{word}\n")
+    try:
+        status = main(["plan", f"@{tmp_path}/run.args", "--world-size", "2"])
+    except SystemExit as stop:
+        status = stop.code
+    (line,) = capsys.readouterr().err.splitlines()
+    assert status == 2 and "run.args:3: " in line and ascii(word).strip("'") in line

@@ -3,6 +3,7 @@ import math
 import re
 import sys
 
+import psutil
 import pytest
 
 from mindspeed_muon.cli import main
@@ -45,6 +46,9 @@ def test_it_starts_its_own_ranks_learns_and_resumes_exactly(tmp_path):
     [
         ("--data-path /no/such/file", "--data-path: cannot read /no/such/file"),
         ("--data-path /dev/null", "0 bytes are too few"),
+        ("--save /proc/runs", "--save: cannot write to /proc/runs"),
+        ("--optimizer adam --save /dev/null/runs", "--save: cannot write to /dev/null/runs"),
+        ("--muon-scratch-mb 1e308", "--muon-scratch-mb: got 1e+308"),
         ("--train-iters 0", "--train-iters: got '0'"),
         ("--lr nan", "--lr: got 'nan'"),
         ("--nproc-per-node 3", "--global-batch-size (16) must be a multiple of --micro-batch-size x DP (24)"),
@@ -63,6 +67,27 @@ def test_bad_input_is_refused_in_one_line_before_any_rank_starts(capsys, flags, 
         main(["train", *flags.split()])
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+# A writer kills its rank, and then stays, as one does that waits for a queue which the rank would have emptied.
+ORPHAN = """
+import os, signal, sys, time
+def kill_the_rank(event, arguments):
+    if event == "open" and str(arguments[0]).endswith("__1_0.distcp"):
+        open("orphan", "w").write(str(os.getpid()))
+        os.kill(RANK, signal.SIGKILL)
+        time.sleep(600)
+RANK = os.getpid()
+sys.addaudithook(kill_the_rank)
+"""
+
+
+def test_all_ranks_end_when_one_is_killed_while_its_writer_is_at_work(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(ORPHAN)
+    status, output = execute([*TRAIN, "--train-iters", "1", "--save", "runs"], [tmp_path], tmp_path, time_limit=90)
+    assert status == 1 and "rank 1 was ended by SIGKILL" in output, output
+    orphan = int((tmp_path / "orphan").read_text())
+    assert not psutil.pid_exists(orphan) or psutil.Process(orphan).status() == psutil.STATUS_ZOMBIE
 
 
 def test_an_unknown_command_shows_the_usage(capsys):

@@ -8,11 +8,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mindspeed_muon import MuonConfig
 from mindspeed_muon.cli.bench.measures import Allocations
-from mindspeed_muon.core import reference
-from mindspeed_muon.core.muon import MuonUpdate, Rates
-from mindspeed_muon.core.newton_schulz import NewtonSchulz
-from mindspeed_muon.core.records import Blocks, Record, whole_matrix
-from mindspeed_muon.core.rule import Rule
+from mindspeed_muon.core.engine import Engine
+from mindspeed_muon.core.plan.records import Blocks, Record, whole_matrix
+from mindspeed_muon.core.rules import Rates, matrix_rule, reference
 from tests.support import real_shapes
 
 DEVICES = ["cpu", "cuda", "npu"]
@@ -24,14 +22,14 @@ def counted_flops(function, *args):
     return counter.get_total_flops()
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("device", "floor"), [("cpu", "medium"), ("cuda", "medium"), ("npu", "high")])
 @pytest.mark.parametrize(("model", "least"), [("llama3-8b", 1.9), ("deepseek-v3", 1.6), ("qwen3-30b-a3b", 1.45)])
-def test_matmul_flops_are_well_below_the_standard_iterations(device, model, least):
+def test_matmul_flops_are_well_below_the_standard_iterations(device, floor, model, least):
     shapes = Counter((b.outputs, b.inputs) for record in real_shapes.records(model) for b in record.blocks)
-    config, ours, standard = MuonConfig(), 0, 0
+    config, ours, standard = MuonConfig(fp32_matmul_prec=floor), 0, 0
     for shape, count in shapes.items():
         matrix = torch.empty(shape, device="meta")
-        ours += count * counted_flops(NewtonSchulz.configured(config, device), matrix[None])
+        ours += count * counted_flops(matrix_rule(config, device).batcher.iteration, matrix[None])
         standard += count * counted_flops(reference.orthogonalize, matrix, config, torch.float32)
     print(f"{model} on {device}: {standard / ours:.2f}")
     assert standard / ours >= least
@@ -39,10 +37,11 @@ def test_matmul_flops_are_well_below_the_standard_iterations(device, model, leas
 
 def one_step(records, device="cpu", **settings):
     """With that device's batching, run on the CPU in fp32."""
-    update = MuonUpdate(Rule.configured(MuonConfig(**{"fp32_matmul_prec": "high", **settings}), device), records)
-    weights, states = [torch.ones(record.shape) for record in records], update.new_states("cpu")
+    update = Engine(matrix_rule(MuonConfig(**{"fp32_matmul_prec": "high", **settings}), device), records)
+    weights = [torch.ones(record.shape) for record in records]
+    states = update.new_states(weights)
     with Allocations() as counts:
-        update.step(weights, weights, states, Rates(0.1, 0.1))
+        update.step(states, weights, Rates(0.1, 0.1))
     return counts
 
 

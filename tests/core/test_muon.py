@@ -2,16 +2,14 @@ import pytest
 import torch
 
 from mindspeed_muon import MuonConfig
-from mindspeed_muon.core import reference
-from mindspeed_muon.core.batching import Batcher
-from mindspeed_muon.core.lion import lion_step
-from mindspeed_muon.core.muon import MuonUpdate, Rates
-from mindspeed_muon.core.records import Blocks, Record, qkv_blocks, whole_matrix
-from mindspeed_muon.core.rule import Rule
+from mindspeed_muon.core.engine import Engine
+from mindspeed_muon.core.plan.records import Blocks, Record, interleaved_blocks, qkv_parts, whole_matrix
+from mindspeed_muon.core.rules import Rates, matrix_rule, reference
+from mindspeed_muon.core.rules.lion import Lion
 from tests.support import formulas
 
 RECORDS = [
-    Record("qkv", (48, 40), qkv_blocks(query_groups=2, heads_per_group=4, head_size=4, inputs=40)),
+    Record("qkv", (48, 40), interleaved_blocks(2, qkv_parts(heads_per_group=4, head_size=4), inputs=40)),
     Record("experts", (40, 5 * 12), (Blocks(12, 40, count=5, input_first=True),)),
     Record("stacked", (3, 12, 40), (Blocks(12, 40, count=3),)),
     *(whole_matrix("plain", *shape) for shape in [(32, 40), (32, 40), (12, 40), (40, 12), (300, 280)]),
@@ -39,11 +37,11 @@ def zeros(records):
 def test_the_tuned_path_equals_the_reference_and_leaves_gradients_alone(settings):
     config, start = MuonConfig(**settings), tensors(RECORDS, 0)
     tuned, plain, momenta = tensors(RECORDS, 0), tensors(RECORDS, 0), zeros(RECORDS)
-    update = MuonUpdate(Rule.configured(config, "cpu"), RECORDS)
-    states = update.new_states("cpu")
+    update = Engine(matrix_rule(config, "cpu"), RECORDS)
+    states = update.new_states(tuned)
     for step in (1, 2, 3):
         gradients = tensors(RECORDS, step)
-        update.step(tuned, gradients, states, Rates(0.1, 0.01, config.momentum))
+        update.step(states, gradients, Rates(0.1, 0.01, config.momentum))
         torch.testing.assert_close(gradients, tensors(RECORDS, step), rtol=0, atol=0)
         for parameter in zip(RECORDS, plain, momenta, gradients, strict=True):
             reference.step(config, *parameter, 0.1, 0.01)
@@ -65,11 +63,11 @@ def test_the_reference_follows_the_formula(settings, shape):
 
 
 def test_the_buffer_is_the_plain_moving_average_although_the_iteration_has_its_dtype():
-    update = MuonUpdate(Rule.configured(MuonConfig(), "cpu"), RECORDS)
-    first, second, states = tensors(RECORDS, 1), tensors(RECORDS, 2), update.new_states("cpu")
+    update = Engine(matrix_rule(MuonConfig(), "cpu"), RECORDS)
+    first, second, states = tensors(RECORDS, 1), tensors(RECORDS, 2), update.new_states(zeros(RECORDS))
     for gradients in (first, second):
-        update.step(zeros(RECORDS), gradients, states, Rates(0.1, momentum=0.9))
-    momenta = [state["momentum_buffer"] for state in states]
+        update.step(states, gradients, Rates(0.1, beta1=0.9))
+    momenta = [state.read("momentum_buffer") for state in states]
     torch.testing.assert_close(momenta, [0.09 * a + 0.1 * b for a, b in zip(first, second, strict=True)])
 
 
@@ -78,7 +76,7 @@ def test_equal_shapes_share_a_batch_until_the_cap_is_reached():
 
     def sizes(scratch_mb):
         return [
-            batch.shape[0] for (batch,) in Batcher.configured(MuonConfig(scratch_mb=scratch_mb), "cpu").rounds(records)
+            batch.size for (batch,) in matrix_rule(MuonConfig(scratch_mb=scratch_mb), "cpu").batcher.rounds(records)
         ]
 
     assert sizes(1024) == [100]
@@ -89,8 +87,10 @@ def test_equal_shapes_share_a_batch_until_the_cap_is_reached():
 @pytest.mark.parametrize("scratch_bytes", [100, 2**20])
 def test_lion_follows_the_formula_however_it_is_portioned(scratch_bytes):
     records = RECORDS[:4]
-    weights, momenta, history = tensors(records, 0), zeros(records), [tensors(records, step) for step in (1, 2, 3)]
+    weights, history = tensors(records, 0), [tensors(records, step) for step in (1, 2, 3)]
+    engine = Engine(Lion(scratch_bytes // 4), records)
+    states = engine.new_states(weights)
     for gradients in history:
-        lion_step(weights, momenta, gradients, 0.1, 0.01, (0.7, 0.9), scratch_bytes)
+        engine.step(states, gradients, Rates(0.1, 0.01, 0.7, 0.9))
     for weight, start, *gradients in zip(weights, tensors(records, 0), *history, strict=True):
         torch.testing.assert_close(weight, formulas.lion(start, gradients, 0.1, 0.01, (0.7, 0.9)).float())

@@ -4,10 +4,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mindspeed_muon import MuonConfig
 from mindspeed_muon.config import CHOICES
-from mindspeed_muon.core.coefficients import coefficients
 from mindspeed_muon.core.device import fp32_products
-from mindspeed_muon.core.newton_schulz import NewtonSchulz
-from mindspeed_muon.core.symmetric import symmetric_product
+from mindspeed_muon.core.orthogonalize.coefficients import coefficients
+from mindspeed_muon.core.orthogonalize.newton_schulz import NewtonSchulz
+from mindspeed_muon.core.orthogonalize.symmetric import symmetric_product
+from mindspeed_muon.core.rules import matrix_rule
 from tests.support import formulas
 
 
@@ -94,7 +95,7 @@ def test_a_symmetric_product_equals_the_full_one(size):
     ],
 )
 def test_precision_flags_are_floors(device, precision, dtype):
-    assert NewtonSchulz.configured(MuonConfig(fp32_matmul_prec=precision), device).dtype == dtype
+    assert matrix_rule(MuonConfig(fp32_matmul_prec=precision), device).batcher.iteration.dtype == dtype
 
 
 @pytest.mark.parametrize(

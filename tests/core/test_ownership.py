@@ -6,14 +6,14 @@ from itertools import pairwise, product
 import pytest
 
 from mindspeed_muon import MuonConfig
-from mindspeed_muon.core.balance import Replicas
-from mindspeed_muon.core.batching import Batcher
-from mindspeed_muon.core.layout import lay_out
-from mindspeed_muon.core.ownership import plan_ownership
-from mindspeed_muon.core.records import Record, whole_matrix
+from mindspeed_muon.core.plan.balance import Replicas
+from mindspeed_muon.core.plan.ownership import plan_ownership
+from mindspeed_muon.core.plan.records import Record, whole_matrix
+from mindspeed_muon.core.plan.storage import BufferLayout
+from mindspeed_muon.core.rules import matrix_rule
 from tests.support import real_shapes
 
-COST = Batcher.configured(MuonConfig(), "cuda").cost
+COST = matrix_rule(MuonConfig(), "cuda").batcher.cost
 
 
 def replicas(world, tp=1, ep=1):
@@ -74,13 +74,13 @@ def test_any_plan_owns_each_element_once_and_is_no_worse_than_dealing_by_element
         matrices = [record for record in records if record.blocks]
         assert slowest_planned(matrices, ranks) <= slowest_by_element_count(matrices, ranks)
 
-        offsets, stretches = lay_out(plan, alignment=draw.choice([1, 64]))
+        offsets, shards = BufferLayout.by_owner(plan, alignment=draw.choice([1, 64]))
         spans = sorted((offset, offset + record.numel) for offset, record in zip(offsets, records, strict=True))
         assert all(one[1] <= other[0] for one, other in pairwise(spans))
-        assert all(one.stop <= other.start for one, other in pairwise(stretches))
+        assert all(one.stop <= other.start for one, other in pairwise(shards))
         for offset, shares in zip(offsets, plan, strict=True):
             for rank, start, stop in shares:
-                assert any(s.rank == rank and s.start <= offset + start and offset + stop <= s.stop for s in stretches)
+                assert any(s.rank == rank and s.start <= offset + start and offset + stop <= s.stop for s in shards)
 
 
 def fits_nowhere(costs, ranks, limit):
@@ -118,8 +118,8 @@ def test_real_models_are_balanced_within_5_percent_wherever_whole_matrices_allow
 def test_a_bucket_of_thousands_of_experts_takes_one_message_for_each_owner():
     records = [whole_matrix("fc1", 64, 32, expert=True), whole_matrix("fc2", 32, 32, expert=True)] * 4000
     plan = plan_ownership(records, COST, Replicas.dense(8))
-    assert len(lay_out(plan)[1]) == 8
-    assert sum(len(lay_out(plan[start : start + 100])[1]) for start in range(0, 8000, 100)) < 80 + 2 * 8
+    assert len(BufferLayout.by_owner(plan)[1]) == 8
+    assert sum(len(BufferLayout.by_owner(plan[start : start + 100])[1]) for start in range(0, 8000, 100)) < 80 + 2 * 8
 
 
 def test_a_parameter_summed_over_stages_has_the_same_owner_whatever_else_a_stage_holds():

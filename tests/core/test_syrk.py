@@ -13,9 +13,9 @@ pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reas
 
 def interpret():
     """bf16 is left out: the interpreter gets it wrong, and the default path never uses it."""
-    from mindspeed_muon.core.coefficients import coefficients
-    from mindspeed_muon.core.newton_schulz import NewtonSchulz
-    from mindspeed_muon.core.syrk import symmetric_product
+    from mindspeed_muon.core.orthogonalize.coefficients import coefficients
+    from mindspeed_muon.core.orthogonalize.newton_schulz import NewtonSchulz
+    from mindspeed_muon.core.orthogonalize.syrk import symmetric_product
     from tests.support import formulas
 
     torch.manual_seed(0)
@@ -37,7 +37,7 @@ def compile_for_sm_90():
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from mindspeed_muon.core.syrk import _symmetric_product as kernel
+    from mindspeed_muon.core.orthogonalize.syrk import _symmetric_product as kernel
 
     for pointer, precision, tile, depth in (
         ("*fp16", "ieee", 128, 64),

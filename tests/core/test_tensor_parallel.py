@@ -4,9 +4,9 @@ import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
 from mindspeed_muon import MuonConfig
-from mindspeed_muon.core.muon import MuonUpdate, Rates
-from mindspeed_muon.core.records import INPUTS, OUTPUTS, whole_matrix
-from mindspeed_muon.core.rule import Rule
+from mindspeed_muon.core.engine import Engine
+from mindspeed_muon.core.plan.records import INPUTS, OUTPUTS, whole_matrix
+from mindspeed_muon.core.rules import Rates, matrix_rule
 from tests.support import formulas
 from tests.support.spies import Collectives
 
@@ -26,10 +26,10 @@ def _step(matrices, settings, scale=1):
     gradients = [gradient.chunk(size, axis)[rank].contiguous() for gradient, (_, axis) in wholes]
     records = [whole_matrix("w", *shard.shape, axis) for shard, (_, axis) in zip(gradients, matrices, strict=True)]
     weights = [torch.zeros_like(shard) for shard in gradients]
-    update = MuonUpdate(Rule.configured(MuonConfig(**settings), "cpu", size), records, dist.group.WORLD)
-    states = update.new_states("cpu")
+    update = Engine(matrix_rule(MuonConfig(**settings), "cpu", size), records, dist.group.WORLD)
+    states = update.new_states(weights)
     with FlopCounterMode(display=False) as flops, Collectives() as collectives:
-        update.step(weights, gradients, states, Rates(lr=1))
+        update.step(states, gradients, Rates(lr=1))
     return weights, flops.get_total_flops(), collectives.seen
 
 

@@ -25,6 +25,7 @@ from tests.host.launching import (
 )
 from tests.support.pool import ROOT
 from tests.support.processes import execute
+from tests.support.released import RELEASED
 
 pytestmark = needs_megatron
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
@@ -130,6 +131,15 @@ def test_an_adam_checkpoint_is_refused_and_then_loads_without_its_state(tmp_path
     assert not any(b"momentum_buffer" in path.read_bytes() for path in tmp_path.glob("new/iter_*/**/*.*"))
 
 
+def test_a_damaged_file_of_a_release_checkpoint_is_named(tmp_path):
+    source = shutil.copytree(RELEASED / "v1/pretrain_gpt/tp-torch/iter_0000002", tmp_path / "release")
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("release")
+    damaged = source / "mp_rank_00/model_optim_rng.pt"
+    damaged.write_bytes(damaged.read_bytes()[:1000])
+    log = launch(1, f"{MUON} --ckpt-format torch --load {tmp_path}")
+    assert log.status != 0 and f"{damaged} is truncated" in log.text
+
+
 FULL_DISK_AT_THE_SECOND_TRACKER = """
 import resource, sys
 def fill(event, arguments, seen=[]):
@@ -151,19 +161,13 @@ def test_a_disk_that_fills_at_the_tracker_leaves_it_naming_the_last_checkpoint(t
     [
         (f"{MUON} --fp16", "AssertionError: --fp16"),
         (f"{MUON} --muon-coefficient-type quintik", "unknown 'quintik'"),
+        (f"{MUON} --ckpt-format zarr --save runs", "--ckpt-format zarr"),
         ("--muon-nesterov", "--muon-nesterov has no effect without --optimizer muon"),
     ],
 )
 def test_bad_flags_stop_the_script_at_start_up(flags, message):
     log = launch(1, flags)
     assert log.status != 0 and message in log.text and "building GPT model" not in log.text
-
-
-def test_the_checkout_has_every_listed_seam():
-    code = "from mindspeed_muon.cli.check import host; print(host.seams(), 'of', len(host.listed_seams()))"
-    status, output = execute([sys.executable, "-c", code], [MEGATRON_LM])
-    matched, _, _, listed = output.split()[-4:]
-    assert status == 0 and matched == listed, output
 
 
 @pytest.mark.parametrize("patch", sorted((ROOT / "patches").glob("*.diff")), ids=lambda path: path.name)

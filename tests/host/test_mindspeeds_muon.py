@@ -61,7 +61,9 @@ def test_a_position_embedding_keeps_its_master_and_starts_afresh(tmp_path, form)
     assert ours.losses == pytest.approx(theirs.losses[3:], abs=0.01, rel=0)
     convert = f"--ckpt-convert-format torch --ckpt-convert-save {tmp_path}/ours"
     assert launch(1, f"{model} {resuming(tmp_path)} {convert}").status == 0
-    saved = torch.load(tmp_path / "ours/torch/iter_0000003/muon/rank_00000.pt", weights_only=True)["parameters"]
+    saved = torch.load(tmp_path / "ours/torch/iter_0000003/mp_rank_00/muon_rank_00000.pt", weights_only=True)[
+        "parameters"
+    ]
     steps = {name: piece["steps"] for name, (piece,) in saved.items()}
     assert (steps.pop("embedding.position_embeddings.weight"), set(steps.values())) == (0, {3})
     master = saved["embedding.position_embeddings.weight"][0]["tensors"]["fp32_param"]

@@ -7,6 +7,7 @@ import resource
 import shutil
 import signal
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from mindspeed_muon.mcore.checkpoint.directory import TRACKER, AtomicText
 from mindspeed_muon.mcore.checkpoint.header import CheckpointError
 from tests.mcore.test_checkpoints import FORMATS, saving
 from tests.support import runs
+from tests.support.ascend import load_of_torch_npu_7
 from tests.support.pool import RankFailure
 from tests.support.runs import LAYER_WISE, run, tp
 
@@ -52,7 +54,7 @@ def assert_refused(ranks, flags, *parts):
 
 
 FILES = [
-    ("torch", "muon/rank_00001.pt"),
+    ("torch", "mp_rank_00/muon_rank_00001.pt"),
     ("torch", "mp_rank_00/model_optim_rng.pt"),
     ("torch_dist", "__1_0.distcp"),
     ("torch_dist", ".metadata"),
@@ -79,8 +81,60 @@ def test_the_same_file_of_another_run_is_found_out(ranks, originals, tmp_path, f
     assert_refused(ranks, f"{FLAGS} --load {tmp_path}", path)
 
 
+def test_two_files_that_change_places_are_found_out(ranks, tmp_path):
+    flags = f"--bf16 --num-layers 1 {tp(4)}"
+    run(ranks, 4, f"{flags} {saving(tmp_path, 'torch_dist', 1)}", 1)
+    one, other = (next(tmp_path.glob(f"iter_*/__{rank}_0.distcp")) for rank in (1, 2))
+    content = one.read_bytes()
+    assert len(content) == other.stat().st_size
+    one.write_bytes(other.read_bytes()), other.write_bytes(content)
+    for message in ranks(4, _refusal, f"{flags} --load {tmp_path}"):
+        assert "does not match the checksum" in message and (one.name in message or other.name in message)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_state_whose_rows_or_columns_change_places_in_a_rank_file_is_found_out(ranks, originals, tmp_path, axis):
+    path = copy_of(originals, "torch", tmp_path) / "mp_rank_00/muon_rank_00001.pt"
+    state = torch.load(path)
+    tensors = next(
+        shard["tensors"] for (shard,) in state["parameters"].values() if "momentum_buffer" in shard["tensors"]
+    )
+    tensors["momentum_buffer"] = tensors["momentum_buffer"].flip(axis)
+    torch.save(state, path)
+    assert_refused(ranks, f"{FLAGS} --load {tmp_path}", path, "does not match its checksum")
+
+
+def _load_as_on_ascend(flags):
+    trainer = runs.make_trainer(flags)
+    with patch("torch.load", load_of_torch_npu_7):
+        checkpoints.load(trainer)
+    return runs.snapshot(trainer)
+
+
+def test_the_torch_format_resumes_with_the_load_of_torch_npu_7(ranks, originals):
+    loaded = runs.merge(ranks(2, _load_as_on_ascend, f"{FLAGS} --load {originals['torch'][0]}"))
+    torch.testing.assert_close(loaded, originals["torch"][1].tensors, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("form", "name"), [FILES[1], FILES[2]])
+def test_a_damaged_file_of_a_release_checkpoint_is_named(ranks, originals, tmp_path, form, name):
+    path = copy_of(originals, form, tmp_path).rename(tmp_path / "release") / name
+    (tmp_path / TRACKER).write_text("release\n")
+    path.write_bytes(path.read_bytes()[:1000])
+    assert_refused(ranks, f"{FLAGS} --load {tmp_path}", path, "truncated")
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(
+    ("other", "named"),
+    [("--num-attention-heads 4 --num-query-groups 2", "heads is 8, not 4"), ("--position-embedding-type rope", "rope")],
+)
+def test_another_model_with_weights_of_the_same_shapes_is_refused(ranks, originals, form, other, named):
+    assert_refused(ranks, f"{FLAGS} {other} --load {originals[form][0]}", named)
+
+
 def test_state_that_was_zeroed_inside_a_rank_file_is_found_out(ranks, originals, tmp_path):
-    path = copy_of(originals, "torch", tmp_path) / "muon/rank_00001.pt"
+    path = copy_of(originals, "torch", tmp_path) / "mp_rank_00/muon_rank_00001.pt"
     content = bytearray(path.read_bytes())
     middle = len(content) // 2
     content[middle : middle + 512] = bytes(512)

@@ -144,7 +144,7 @@ def test_an_fp32_run_takes_a_bf16_runs_masters_on_every_rank(ranks, saved, form)
 
 def test_each_rank_writes_only_its_own_state_to_its_own_file_under_cp(saved):
     directory, result = saved(4, LAYER_WISE, "torch", cp=2)
-    files = [torch.load(path, weights_only=True) for path in sorted(directory.glob("iter_*/muon/*"))]
+    files = [torch.load(path, weights_only=True) for path in sorted(directory.glob("iter_*/*/muon_*"))]
     assert [file["mindspeed_muon"]["rank"] for file in files] == [0, 1, 2, 3]
     written = [t for file in files for (piece,) in file["parameters"].values() for t in piece["tensors"].values()]
     one_copy = sum(t.nbytes for name, whole in result.tensors.items() if name != "weight" for t in whole.values())

@@ -160,7 +160,7 @@ def _held_elements(flags):
     trainer = runs.make_trainer(flags)
     state = trainer.optimizer.state
     held = sum(tensor.numel() for master in state for tensor in (master, *state[master].values()))
-    return held, max(h.master.numel() / h.record.numel for h in trainer.optimizer.owned.holdings if h.record.embedding)
+    return held, max(h.master.numel() / h.record.numel for h in trainer.optimizer.owned.shards if h.record.embedding)
 
 
 @pytest.mark.parametrize("size", [2, 3])

@@ -1,4 +1,4 @@
-"""Checkpoints that `train` wrote under earlier releases. They are never regenerated: a new format version adds a new folder.
+"""Checkpoints that `train` wrote under earlier releases.
 
 Each was written on two ranks by `write`, which must be called from inside its folder so that no path is stored.
 """

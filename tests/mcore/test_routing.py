@@ -29,6 +29,10 @@ LAYERS = {
     "self_attention.linear_q_up_proj.layer_norm_weight": ((8,), None, {}, {"tp_size": 2}, False),
     "self_attention.linear_kv_down_proj.weight": ((12, HIDDEN), None, te(), {"tp_size": 1}, False),  # "duplicated"
     "mlp.shared_experts.linear_fc2.weight": ((HIDDEN, WIDTH), 1, te(1), {"tp_size": 2, "parallel_mode": None}, False),
+    # MindSpeed's layers under --no-initialization say how they are cut only on the module.
+    "plain.first.weight": ((WIDTH, HIDDEN), 0, {}, {"parallel_mode": "column"}, False),
+    "plain.second.weight": ((HIDDEN, WIDTH), 1, {}, {"input_size": WIDTH, "input_size_per_partition": 24}, False),
+    "plain.whole.weight": ((WIDTH, HIDDEN), None, te(), {"output_size": 48, "output_size_per_partition": 48}, False),
     "mlp.shared_experts.gate_weight": ((1, HIDDEN), None, {}, {}, False),
     # TEGroupedMLP numbers its weights by expert, and tells Transformer Engine nothing of TP.
     "mlp.experts.linear_fc1.weight1": ((WIDTH, HIDDEN), 0, te() | EXPERT, {"tp_size": 1}, False),
@@ -82,7 +86,7 @@ def test_transformer_engine_and_stacked_layers_get_the_update_of_the_whole_matri
             gradient, (first, second) = whole_gradient(name, expert_rank), weights[2 * expert_rank :][:2]
             squares += gradient.square().sum() * (expert_rank == 0 or "allreduce" in attributes)
             actual = second[name] if axis is None else torch.cat([first[name], second[name]], axis)
-            if len(shape) == 1 or "conv1d" in name:
+            if len(shape) == 1 or "conv1d" in name or "gate_weight" in name:
                 expected = formulas.adamw(0 * gradient, [gradient], 1)
             else:
                 actual, gradient = (actual.mT, gradient.mT) if input_first else (actual, gradient)
@@ -94,12 +98,16 @@ def test_transformer_engine_and_stacked_layers_get_the_update_of_the_whole_matri
 def _routes(flags, config=None):
     trainer = runs.make_trainer(flags, config=config)
     entries, routes = whole.entries(trainer.models), {}
-    for routed in trainer.optimizer.owned.trainable:
-        (_, global_shape, _, shard), *others = whole.shards(entries[routed.parameter], routed.parameter)
+    for parameter in trainer.optimizer.owned.trainable:
+        (_, global_shape, _, shard), *others = whole.shards(entries[parameter.tensor], parameter.tensor)
         # A gated weight comes as two halves, which are cut from its outputs.
         local = (shard.shape[0] * (1 + len(others)), *shard.shape[1:])
         cut = [axis for axis, size in enumerate(local) if size != global_shape[axis - len(local)]]
-        routes[routed.record.name] = (bool(routed.record.blocks), routed.record.tp_axis, cut[0] if cut else None)
+        routes[parameter.record.name] = (
+            bool(parameter.record.blocks),
+            parameter.record.tp_axis,
+            cut[0] if cut else None,
+        )
     return routes
 
 

@@ -1,8 +1,27 @@
-"""Parameters with a fixed history of gradients."""
+"""Parameters with a fixed history of gradients, and optimizers for them."""
 
+import io
+
+import pytest
 import torch
 
+from mindspeed_muon.optim import AdaMuon, Muon, MuonAdamW
 from tests.support.whole import seeded
+
+SHAPES = [(16, 40), (40, 16), (6, 6)]
+MAKERS = {
+    "Muon": lambda params, **options: Muon([{"params": params, **options}]),
+    "AdaMuon": lambda params, **options: AdaMuon([{"params": params, **options}]),
+    "MuonAdamW muon": lambda params, **options: MuonAdamW([{"kind": "muon", "params": params, **options}]),
+    "MuonAdamW adamw": lambda params, **options: MuonAdamW([{"kind": "adamw", "params": params, **options}]),
+}
+each_optimizer = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+
+
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def start(shape, index=0, dtype=torch.float32):

@@ -1,30 +1,14 @@
 """What users of torch.optim expect."""
 
 import copy
-import io
 import sys
 
 import pytest
 import torch
 
-from mindspeed_muon.optim import AdaMuon, CosineAnnealingWarmup, DistMuonAdamW, Muon, MuonAdamW
-from tests.optim.problems import parameters, start, train
+from mindspeed_muon.optim import CosineAnnealingWarmup, DistMuonAdamW, Muon, MuonAdamW
+from tests.optim.problems import MAKERS, SHAPES, each_optimizer, parameters, start, through_a_file, train
 from tests.support.processes import execute
-
-SHAPES = [(16, 40), (40, 16), (6, 6)]
-MAKERS = {
-    "Muon": lambda params, **options: Muon([{"params": params, **options}]),
-    "AdaMuon": lambda params, **options: AdaMuon([{"params": params, **options}]),
-    "MuonAdamW muon": lambda params, **options: MuonAdamW([{"kind": "muon", "params": params, **options}]),
-    "MuonAdamW adamw": lambda params, **options: MuonAdamW([{"kind": "adamw", "params": params, **options}]),
-}
-each_optimizer = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
-
-
-def through_a_file(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 @each_optimizer

@@ -5,8 +5,7 @@ import torch
 import torch.distributed as dist
 
 from mindspeed_muon.optim import DistMuonAdamW, Muon, MuonAdamW
-from tests.optim.problems import history, parameters, train
-from tests.optim.test_behaviour import through_a_file
+from tests.optim.problems import history, parameters, through_a_file, train
 from tests.support.spies import Collectives
 
 MATRICES = [(16, 40), (40, 16)]  # fewer than three ranks
@@ -114,7 +113,7 @@ def test_a_gradient_missing_on_some_ranks_is_zero_there_and_one_missing_on_all_i
 
 class _Timeline(Collectives):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.__name__.startswith("sqrt_"):
+        if operator.__name__.startswith("_foreach_sqrt"):
             self.seen.append(("compute",))
         return super().__torch_dispatch__(operator, types, args, kwargs)
 

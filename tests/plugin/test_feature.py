@@ -9,8 +9,9 @@ from types import ModuleType
 import pytest
 from megatron.core import package_info
 
-from mindspeed_muon.config import MuonConfig, config_from
-from mindspeed_muon.host_options import MINDSPEED_REFUSALS
+from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.hosts.refusals import MINDSPEED_REFUSALS
+from mindspeed_muon.hosts.settings import config_from
 from mindspeed_muon.plugin import MuonOptimizerFeature
 
 # flag: destination, default, a value to give, what it becomes, choices
@@ -165,6 +166,15 @@ def test_post_validation_alone_also_rewrites_and_warns():
         ({"use_legacy_models": True}, ValueError, "--use-legacy-models"),
         ({"qk_clip": True, "reset_attention_mask": True}, ValueError, "--qk-clip.*--reset-attention-mask"),
         ({"muon_log_interval": 5, "tensorboard_dir": None}, ValueError, "--muon-log-interval.*--tensorboard-dir"),
+        ({"save": "x", "ckpt_format": "zarr"}, ValueError, "--ckpt-format zarr.*use torch_dist"),
+        ({"load": "x", "ckpt_format": "torch_dcp"}, ValueError, "--ckpt-format torch_dcp"),
+        ({"save": "/proc/runs"}, ValueError, "--save: cannot write to /proc/runs"),
+        ({"save": f"{__file__}/runs"}, ValueError, "--save: cannot write to .*Not a directory"),
+        ({"use_megatron_fsdp": True}, AssertionError, "--use-megatron-fsdp"),
+        ({"optimizer_cuda_graph": True}, ValueError, "--optimizer-cuda-graph"),
+        ({"decoupled_weight_decay": False}, ValueError, "decoupled_weight_decay"),
+        ({"gtp_weight_remat_size": 2}, ValueError, "gtp_weight_remat_size 2"),
+        ({"muon_split_glu": True, "moe_mlp_glu_interleave_size": 8}, ValueError, "--moe-mlp-glu-interleave-size"),
         ({"yaml_cfg": "a.yaml"}, ValueError, "--yaml-cfg"),
         ({"non_persistent_ckpt_type": "local"}, ValueError, "--non-persistent-ckpt-type local"),
         ({"optimizer_selection": "fused_ema_adamw"}, ValueError, "--optimizer-selection fused_ema_adamw"),
@@ -204,6 +214,7 @@ def test_host_options_that_cannot_be_honoured_are_refused_by_name(options, error
         "--muon-extra-scale-factor 0",
         "--muon-extra-scale-factor inf",
         "--muon-scratch-mb 0",
+        "--muon-scratch-mb 1e308",
         "--muon-coefficient-type quintik",
         "--lion-beta1 1 --muon-scalar-optimizer lion",
         "--lion-beta2 0.5",
@@ -231,9 +242,9 @@ def test_the_config_refuses_values_of_the_wrong_type(settings):
         MuonConfig(**settings)
 
 
-def test_another_megatron_version_is_refused(monkeypatch):
-    monkeypatch.setattr(package_info, "__version__", "0.13.0")
-    with pytest.raises(RuntimeError, match=r"found Megatron 0\.13\.0.*core_v0\.12\.1"):
+def test_an_older_megatron_is_refused(monkeypatch):
+    monkeypatch.setattr(package_info, "__version__", "0.11.0")
+    with pytest.raises(RuntimeError, match=r"found Megatron 0\.11\.0.*0\.12 or later"):
         validated("--optimizer muon")
     assert validated("").optimizer == "adam"
 

@@ -5,13 +5,12 @@ import torch
 _SIMPLE = [(3.4445, -4.7750, 2.0315)]
 TABLES = {
     "simple": _SIMPLE * 12,
-    "quintic": 3
-    * [
+    "quintic": [
         (4.0848, -6.8946, 2.9270),
         (3.9505, -6.3029, 2.6377),
         (3.7418, -5.5913, 2.3037),
         (2.8769, -3.1427, 1.2046),
-        (2.8366, -3.0525, 1.2012),
+        *[(2.8366, -3.0525, 1.2012)] * 8,
     ],
     "polar_express": [
         (8.2051, -22.9019, 16.4607),
@@ -23,8 +22,12 @@ TABLES = {
         (1.8564, -1.2132, 0.3568),
         *[(1.8750, -1.2500, 0.3750)] * 5,
     ],
-    "aol": 3
-    * [(4.0098, -7.0585, 2.4635), (3.4585, -5.5479, 2.5959), (2.7573, -3.2939, 1.4254), (2.7215, -3.0494, 1.3169)],
+    "aol": [
+        (1 / 1.2 * 4.0098, -7.0585 / 1.2**3, 2.4635 / 1.2**5),  # it starts from a matrix of norm 1 / 1.2
+        (3.4585, -5.5479, 2.5959),
+        (2.7573, -3.2939, 1.4254),
+        *[(2.7215, -3.0494, 1.3169)] * 9,
+    ],
     "cans": [
         (8.4703, -25.1081, 18.6293),
         (4.1828, -3.1087, 0.5806),
@@ -143,12 +146,12 @@ def normuon(weight, gradients, lr, wd=0, beta2=0.95, cautious=False, evened=True
     return weight
 
 
-def nanochat(weight, gradients, lr, wd=0, momentum=0.95, beta2=0.95, steps=5):
+def nanochat(weight, gradients, lr, wd=0, momentum=0.95, beta2=0.95, steps=5, nesterov=True):
     weight, average, moment = weight.double(), 0, 0
     lr *= scale("shape_scaling", *weight.shape[-2:])
     for gradient in gradients:
         average = momentum * average + (1 - momentum) * gradient.double()
-        direction = (1 - momentum) * gradient.double() + momentum * average
+        direction = (1 - momentum) * gradient.double() + momentum * average if nesterov else average
         norm = 1.01 * direction.norm(dim=(-2, -1))[..., None] + 1e-6
         update, moment = _per_neuron(orthogonalize(direction, NANOCHAT, steps, norm), moment, beta2)
         weight = weight - lr * update - lr * wd * weight * (update * weight >= 0)

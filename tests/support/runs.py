@@ -122,11 +122,11 @@ def snapshot(trainer):
     trainer.finish_weight_sync()
     entries = whole.entries(trainer.models)
     taken = {"weight": [shard for p, entry in entries.items() for shard in whole.shards(entry, p)]}
-    for holding in trainer.optimizer.owned.holdings if hasattr(trainer.optimizer, "owned") else ():
-        parameter = holding.routed.parameter
-        for name, tensor in holding.tensors().items():
+    for owned in trainer.optimizer.owned.shards if hasattr(trainer.optimizer, "owned") else ():
+        parameter = owned.parameter.tensor
+        for name, tensor in owned.to_save().items():
             padded = torch.full(parameter.shape, torch.nan)
-            padded.view(-1)[holding.share.start : holding.share.stop] = tensor.flatten()
+            padded.view(-1)[owned.shard.start : owned.shard.stop] = tensor.flatten()
             taken.setdefault(name, []).extend(whole.shards(entries[parameter], padded))
     return taken
 

@@ -18,10 +18,10 @@ import torch
 from torch import Tensor
 
 from mindspeed_muon.config import MuonConfig
-from mindspeed_muon.core import reference
-from mindspeed_muon.core.coefficients import coefficients
-from mindspeed_muon.core.records import whole_matrix
-from mindspeed_muon.core.rule import Rule, update_scale
+from mindspeed_muon.core.orthogonalize.coefficients import coefficients
+from mindspeed_muon.core.plan.records import whole_matrix
+from mindspeed_muon.core.rules import reference
+from mindspeed_muon.core.rules.muon import update_scale
 from mindspeed_muon.optim import Muon
 
 LR, WD = 0.02, 0.1
@@ -93,8 +93,8 @@ def _ours(parameters: Sequence[Tensor], dtype: torch.dtype) -> Step:
 
 def _ours_with_syrk(parameters: Sequence[Tensor], dtype: torch.dtype) -> Step:
     class WithSyrk(Muon):
-        def _rule(self, group: dict[str, Any], like: Tensor) -> Rule:
-            rule = super()._rule(group, like)
+        def _rule(self, group: dict[str, Any], like: Tensor, is_matrix: bool) -> Any:
+            rule = super()._rule(group, like, is_matrix)
             return replace(
                 rule, batcher=replace(rule.batcher, iteration=replace(rule.batcher.iteration, use_syrk=True))
             )

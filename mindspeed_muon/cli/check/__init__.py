@@ -9,7 +9,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from mindspeed_muon.cli import ranks
-from mindspeed_muon.cli.check import host, numerics
+from mindspeed_muon.cli.check import numerics, versions
 from mindspeed_muon.cli.flag_files import Parser
 from mindspeed_muon.cli.model_flags import positive_int
 from mindspeed_muon.cli.train import arguments, switch_on
@@ -36,7 +36,7 @@ def main(flags: list[str]) -> int:
 def check(args: Namespace, device_type: str) -> int:
     """Each check returns what it found or raises. All of them run, so that one report shows every fault."""
     has_megatron = _passes("Megatron", lambda: switch_on(arguments.parse("", world_size=1)))
-    ranks.say(host.versions(device_type))
+    ranks.say(versions.describe(device_type))
     checks: dict[str, Callable[[], str | None]] = {
         "collectives": lambda: numerics.collectives(device_type),
         "16-bit Newton-Schulz against fp64": lambda: numerics.low_precision(device_type),
@@ -44,7 +44,7 @@ def check(args: Namespace, device_type: str) -> int:
     }
     if has_megatron:
         training = importlib.import_module("mindspeed_muon.cli.check.training")  # Megatron may be imported only now
-        checks["the host's seams"] = host.seams
+        checks["the host's behaviours"] = training.behaviours
         checks["overlap against none"] = training.overlap
         checks["save and load"] = lambda: training.save_and_load(args.save)
     if not all([has_megatron, *(_passes(name, run) for name, run in checks.items())]):

@@ -7,13 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_muon.config import MuonConfig
-from mindspeed_muon.core import reference
+from mindspeed_muon.config import CHOICES, MuonConfig
 from mindspeed_muon.core.agreement import gather
-from mindspeed_muon.core.muon import MuonUpdate, Rates
-from mindspeed_muon.core.newton_schulz import NewtonSchulz
-from mindspeed_muon.core.records import INPUTS, OUTPUTS, whole_matrix
-from mindspeed_muon.core.rule import Rule
+from mindspeed_muon.core.device import fp32_products
+from mindspeed_muon.core.engine import Engine
+from mindspeed_muon.core.orthogonalize.coefficients import ADAMUON, NANOCHAT, coefficients
+from mindspeed_muon.core.orthogonalize.newton_schulz import NewtonSchulz
+from mindspeed_muon.core.plan.records import INPUTS, OUTPUTS, whole_matrix
+from mindspeed_muon.core.rules import Rates, matrix_rule, reference
 
 
 def require(faults: list[str]) -> None:
@@ -26,7 +27,7 @@ def collectives(device_type: str) -> str:
     rank, size = dist.get_rank(), dist.get_world_size()
     wrong = {"all_gather_object": gather(rank) != list(range(size))}
     for dtype in (torch.float32, torch.bfloat16, torch.int64):
-        # Small sums, which bf16 holds exactly, in a slice at an odd offset, as a bucket's stretches are.
+        # Small sums, which bf16 holds exactly, in a slice at an odd offset, as a bucket's shards are.
         pattern = torch.arange(1001) % 7
         own, total = pattern * (rank % math.ceil(size / 8) == 0), pattern * len(range(0, size, math.ceil(size / 8)))
         calls = {"all_reduce": (dist.all_reduce, (), total)}
@@ -49,25 +50,37 @@ def collectives(device_type: str) -> str:
 
 
 def low_precision(device_type: str) -> str:
-    """The bar is the standard bf16 iteration, which is what other implementations run."""
-    config, size = MuonConfig(), 64 if device_type == "cpu" else 512
-    iteration = replace(NewtonSchulz.configured(config, device_type), dtype=torch.float16, panel_rows=size // 2)
-    u, _, vh = torch.linalg.svd(_random(size, 4 * size), full_matrices=False)
-    matrix = u * torch.logspace(0, -3, size) @ vh
-    exact = reference.orthogonalize(matrix.double(), config, torch.float64)
-    bar = _error(reference.orthogonalize(matrix, config, torch.bfloat16), exact)
-    found, faults = [], []
+    """Every table, in the form that this device takes in 16 bits. The bar is the standard iteration in bf16."""
+    size, advice = 64 if device_type == "cpu" else 512, "use --muon-fp32-matmul-prec high"
+    u, gaussian, vh = torch.linalg.svd(_random(size, 4 * size).double(), full_matrices=False)
+    decaying, one_large = torch.logspace(0, -3, size), torch.cat([torch.ones(1), torch.full((size - 1,), 1e-3)])
+    spectra = torch.stack([gaussian, decaying, decaying**4, one_large])
+    spectra /= spectra.norm(dim=1, keepdim=True)
+    batch = (u * spectra[:, None] @ vh).float()
+    faults, worst = [], (0.0, 0.0)
     # The entries of a large normalised matrix are this small.
     subnormal = torch.full((1, 16, 16), 2.0**-20).to(device_type, torch.float16)
     if float(torch.bmm(subnormal, torch.ones_like(subnormal))[0, 0, 0]) != 2.0**-16:
-        faults.append("fp16 products flush subnormal numbers to zero; use --muon-fp32-matmul-prec high")
-    for algorithm in ("standard", "gram"):
-        result = replace(iteration, algorithm=algorithm)(matrix[None].to(device_type, copy=True))[0].cpu().double()
-        found.append(f"{algorithm} errs by {_error(result, exact):.3f}")
-        if not (_error(result, exact) <= 1.25 * bar and _spectral(result) <= 1.07 * _spectral(exact)):
-            faults.append(f"{found[-1]}, where plain bf16 errs by {bar:.3f}; use --muon-fp32-matmul-prec high")
+        faults.append(f"fp16 products flush subnormal numbers to zero; {advice}")
+    tables = {name: coefficients(name, 5) for name in CHOICES["coefficient_type"]}
+    tables |= {"polar_express at 8 steps": coefficients("polar_express", 8), "AdaMuon": ADAMUON, "MuonAdamW": NANOCHAT}
+    for name, table in tables.items():
+        values = torch.cat([spectra.flatten(), torch.linspace(0, 1, 1000)])
+        for a, b, c in table:
+            values = a * values + b * values**3 + c * values**5
+        exact = u * values[: spectra.numel()].view_as(spectra)[:, None] @ vh
+        iteration = replace(NewtonSchulz.for_device(device_type, table, dtype=torch.float16), panel_rows=size // 2)
+        with fp32_products(device_type, iteration.allow_tf32):
+            result = iteration(batch.to(device_type, copy=True)).cpu().double()
+        plain = NewtonSchulz(table, "standard", torch.bfloat16, size)(batch.clone())
+        error, bar = _error(result, exact), _error(plain, exact)
+        largest = _spectral(result) if result.isfinite().all() else math.inf
+        worst = max(worst, (error, bar))
+        if not (largest <= 1.07 * values.max() and (error <= 1.25 * bar or math.isnan(bar))):
+            found = f"errs by {error:.3f} (plain bf16: {bar:.3f}), with singular values up to {largest:.2f}"
+            faults.append(f"{name} {found}; {advice}")
     require(faults)
-    return f"{', '.join(found)}, plain bf16 by {bar:.3f}"
+    return f"{len(tables)} tables err by at most {worst[0]:.3f}, where plain bf16 errs by {worst[1]:.3f}"
 
 
 def sharded(device_type: str) -> str:
@@ -81,8 +94,8 @@ def sharded(device_type: str) -> str:
     for mode in ("duplicated", "distributed"):
         config = MuonConfig(tp_mode=mode, fp32_matmul_prec="highest")
         weights = [torch.zeros_like(gradient) for gradient in gradients]
-        update = MuonUpdate(Rule.configured(config, device_type, size), records, group)
-        update.step(weights, gradients, update.new_states(device_type), Rates(lr=1.0))
+        engine = Engine(matrix_rule(config, device_type, size), records, group)
+        engine.step(engine.new_states(weights), gradients, Rates(lr=1.0))
         for weight, (whole, axis) in zip(weights, cases, strict=True):
             expected = -math.sqrt(max(whole.shape)) * reference.orthogonalize(whole.double(), config, torch.float64)
             if not _error(weight.cpu(), expected.chunk(size, axis)[group.rank()]) < 1e-3:
@@ -100,4 +113,4 @@ def _error(actual: Tensor, expected: Tensor) -> float:
 
 
 def _spectral(matrix: Tensor) -> float:
-    return float(torch.linalg.matrix_norm(matrix, 2))
+    return float(torch.linalg.matrix_norm(matrix, 2).max())

@@ -12,8 +12,8 @@ from mindspeed_muon.cli.check.training import make_trainer
 from mindspeed_muon.cli.ranks import say
 from mindspeed_muon.config import CHOICES, MuonConfig, flag
 from mindspeed_muon.core.agreement import gather
-from mindspeed_muon.core.muon import MuonUpdate, Rates
-from mindspeed_muon.core.rule import Rule
+from mindspeed_muon.core.engine import Engine
+from mindspeed_muon.core.rules import Rates, matrix_rule
 
 _CLEAR_GAIN = 1.05  # less than this is noise, and the default stays
 
@@ -23,12 +23,14 @@ def recommend(hidden_size: int, device_type: str) -> None:
     trainers = {mode: make_trainer(f"{model} --muon-grad-sync {mode}") for mode in CHOICES["grad_sync"]}
     syncs = {mode: trainer.chunks[0].finish_grad_sync for mode, trainer in trainers.items()}
 
-    records = [routed.record for routed in trainers["reduce"].optimizer.owned.trainable if routed.record.blocks]
+    records = [
+        parameter.record for parameter in trainers["reduce"].optimizer.owned.trainable if parameter.record.blocks
+    ]
     weights, gradients = ([torch.randn(record.shape, device=device_type) for record in records] for _ in range(2))
     updates: dict[str, Callable[[], object]] = {}
     for algorithm in CHOICES["ns_algorithm"]:
-        update = MuonUpdate(Rule.configured(MuonConfig(ns_algorithm=algorithm), device_type), records)
-        updates[algorithm] = partial(update.step, weights, gradients, update.new_states(device_type), Rates(lr=0.0))
+        engine = Engine(matrix_rule(MuonConfig(ns_algorithm=algorithm), device_type), records)
+        updates[algorithm] = partial(engine.step, engine.new_states(weights), gradients, Rates(lr=0.0))
     chosen = [_fastest("grad_sync", syncs, device_type), _fastest("ns_algorithm", updates, device_type)]
     say(f"Flags for this cluster: --optimizer muon --use-distributed-optimizer {' '.join(chosen)}")
 

@@ -9,11 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mindspeed_muon import hosts
 from mindspeed_muon.cli.check.numerics import require
 from mindspeed_muon.cli.train import arguments, checkpoints, switch_on
 from mindspeed_muon.cli.train.trainer import Trainer
 from mindspeed_muon.core.agreement import gather
-from mindspeed_muon.mcore.checkpoint.local import checksum
+from mindspeed_muon.hosts.behaviours import require_all
+from mindspeed_muon.mcore.checkpoint.checksums import checksum
+from mindspeed_muon.mcore.checkpoint.header import FORMAT_VERSION
 
 _LAYER_WISE = "--use-distributed-optimizer"
 _OVERLAP = f"{_LAYER_WISE} --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 10000"
@@ -34,6 +37,11 @@ def _weights(trainer: Trainer) -> Tensor:
     return torch.cat([named[name].detach().float().flatten() for name in sorted(named)])
 
 
+def behaviours() -> str:
+    make_trainer("")  # for its process groups
+    return require_all(hosts.current())
+
+
 def overlap() -> str:
     """The yardstick is replicated training, which communicates through Megatron's code alone."""
     moves, faults = {}, []
@@ -43,7 +51,7 @@ def overlap() -> str:
         for _ in range(3):
             trainer.step()
         moves[name] = _weights(trainer) - start
-        if len(set(gather(checksum(moves[name])))) > 1:
+        if len(set(gather(checksum(FORMAT_VERSION, moves[name])))) > 1:
             faults.append(f"the ranks' weights differ after {name} training")
     errors = {name: float((move - moves["replicated"]).norm() / move.norm()) for name, move in moves.items()}
     require(faults + [f"{name} training is off by {error:.2g}" for name, error in errors.items() if not error < 0.02])
@@ -70,4 +78,4 @@ def save_and_load(parent: Path) -> str:
 
 
 def _everything(trainer: Trainer) -> list[Tensor]:
-    return [_weights(trainer), *(t for holding in trainer.optimizer.owned.holdings for t in holding.tensors().values())]
+    return [_weights(trainer), *(t for shard in trainer.optimizer.owned.shards for t in shard.to_save().values())]

@@ -18,7 +18,7 @@ def main(flags: list[str]) -> int:
     add_arguments(parser)
     args, unknown = parser.parse_known_args(list(map(str, flags)))
     try:
-        unused = check_unknown(unknown)
+        unused = check_unknown(parser, flags, unknown)
         ranks = rank_costs(args, complete(args))
     except (ValueError, AssertionError) as error:
         parser.error(str(error))

@@ -1,12 +1,15 @@
 """The flags of a launch script that bear on a plan."""
 
 import ast
+import difflib
+import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
 from mindspeed_muon.cli.model_flags import add_model_flags, complete_model_flags, positive_int, require_multiple
-from mindspeed_muon.config import MuonConfig, config_from
+from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.core.device import TRAITS
+from mindspeed_muon.hosts.settings import config_from
 from mindspeed_muon.plugin import MuonOptimizerFeature
 
 # These change the parameters or their placement in ways that the plan does not model.
@@ -70,14 +73,29 @@ def add_arguments(parser: ArgumentParser) -> None:
     MuonOptimizerFeature().register_args(parser)
 
 
-def check_unknown(words: list[str]) -> list[str]:
-    """Returns the flags that the plan does not use."""
-    flags = list(dict.fromkeys(word.partition("=")[0] for word in words if word.startswith("--")))
+def check_unknown(parser: ArgumentParser, words: list[str], unknown: list[str]) -> list[str]:
+    """Returns the flags that the plan does not use. Any other word that it did not read must be a value of one."""
+    known = parser._option_string_actions
+    flags = list(dict.fromkeys(word.partition("=")[0] for word in unknown if word.startswith("--")))
     for flag in flags:
         if flag.startswith(("--muon", "--lion", "--qk-clip")):
             raise ValueError(f"{flag}: no such flag; see mindspeed-muon plan --help")
         if flag.startswith(_NOT_MODELLED):
             raise ValueError(f"{flag} changes the model in a way that the plan cannot follow; remove it for the plan")
+        for meant in difflib.get_close_matches("--" + flag.lower().replace("_", "-").strip("-"), known, 1, 0.94):
+            raise ValueError(f"{flag}: no such flag; did you mean {meant}?")
+    flag, values = "", 0
+    for word in words:
+        if word.startswith("--"):
+            flag, values = word.partition("=")[0], int("=" in word)
+            continue
+        values += 1
+        if flag in known:
+            is_stray = known[flag].nargs != "+" and values > (known[flag].nargs is None)
+        else:  # we cannot know how many values it takes, but these are none
+            is_stray = not flag or word.endswith(".args") or f"--{word}" in known or bool(re.match("-[A-Za-z]", word))
+        if is_stray:
+            raise ValueError(f"unrecognized arguments: {word} (a flag starts with --, and a flag file with @)")
     return flags
 
 

@@ -1,4 +1,4 @@
-"""Each rank's memory, FLOPs and traffic per step, from the same plan, layout and batches that a run would use.
+"""Each rank's memory, FLOPs and traffic per step, from the same plan, batches and messages that a run would use.
 
 Bytes are those that a rank sends on a ring. Traffic that every optimizer causes, such as activations, is left out.
 """
@@ -10,12 +10,13 @@ from math import prod
 
 from mindspeed_muon.cli.plan.shapes import Shapes
 from mindspeed_muon.config import MuonConfig
-from mindspeed_muon.core.balance import DENSE, EXPERT, Replicas
-from mindspeed_muon.core.batching import Batch, Batcher, Method
-from mindspeed_muon.core.layout import WEIGHT_ALIGNMENT, lay_out
-from mindspeed_muon.core.ownership import Share, plan_ownership
-from mindspeed_muon.core.records import Record
-from mindspeed_muon.core.rule import Rule
+from mindspeed_muon.core.plan.balance import DENSE, EXPERT, Replicas
+from mindspeed_muon.core.plan.batching import Method
+from mindspeed_muon.core.plan.ownership import plan_ownership
+from mindspeed_muon.core.plan.records import Record
+from mindspeed_muon.core.plan.schedule import Message, gradient_messages, sent_bytes, weight_messages
+from mindspeed_muon.core.plan.storage import WEIGHT_ALIGNMENT, BufferLayout, Storage
+from mindspeed_muon.core.rules import Muon, matrix_rule, scalar_rule
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,10 @@ def rank_costs(args: Namespace, config: MuonConfig) -> list[RankCosts]:
     # Megatron numbers a stage's ranks TP first, then CP and DP; and for experts expert-TP, EP, expert-DP.
     strides = tp_sizes[DENSE], tp_sizes[EXPERT] * args.expert_model_parallel_size
     replicas = Replicas(frozenset((rank // strides[DENSE], rank // strides[EXPERT]) for rank in range(per_stage)))
-    rules = [Rule.configured(config, args.device, size) for size in tp_sizes]
-    statistics = _all_reduce(4, args.world_size)
+    rules = [matrix_rule(config, args.device, size) for size in tp_sizes]
+    statistics = _traffic([Message("all_reduce", 1)], args.world_size, 4)[0]  # the norm
     if args.log_num_zeros_in_grad:
-        statistics += _all_reduce(8, args.world_size)
+        statistics += _traffic([Message("all_reduce", 1)], args.world_size, 8)[0]
 
     ranks = []
     for stage in range(args.pipeline_model_parallel_size):
@@ -68,7 +69,7 @@ def rank_costs(args: Namespace, config: MuonConfig) -> list[RankCosts]:
     return ranks
 
 
-_Bucket = list[tuple[Record, tuple[Share, ...]]]
+_Bucket = list[tuple[Record, Storage]]
 
 
 def _bucket_size(args: Namespace, records: Sequence[Record]) -> int | None:
@@ -81,17 +82,15 @@ def _bucket_size(args: Namespace, records: Sequence[Record]) -> int | None:
     )
 
 
-def _buckets(
-    chunks: list[list[Record]], plan: list[tuple[Share, ...]], side: int, bucket_size: int | None
-) -> Iterator[_Bucket]:
+def _buckets(chunks: list[list[Record]], plan: list[Storage], side: int, bucket_size: int | None) -> Iterator[_Bucket]:
     """Megatron fills buckets from the last parameter back, and cuts up only the first chunk of the first stage."""
-    shares = iter(plan)
+    planned = iter(plan)
     for number, chunk in enumerate(chunks):
         bucket: _Bucket = []
         filled = 0
-        for record, share in reversed([(record, next(shares)) for record in chunk]):
+        for record, storage in reversed([(record, next(planned)) for record in chunk]):
             if record.expert == side:
-                bucket.append((record, share))
+                bucket.append((record, storage))
                 filled += record.numel
                 if number == 0 and bucket_size is not None and filled >= bucket_size:
                     yield bucket
@@ -103,98 +102,61 @@ def _buckets(
 class _Side:
     """The dense or the expert parameters of one stage."""
 
-    def __init__(self, args: Namespace, config: MuonConfig, rule: Rule, ranks: int, buckets: list[_Bucket]) -> None:
+    def __init__(self, args: Namespace, config: MuonConfig, rule: Muon, ranks: int, buckets: list[_Bucket]) -> None:
         self._config, self._rule, self._ranks = config, rule, ranks
+        self._scalar_rule = scalar_rule(config, args.device)
         self._master_bytes, self._weight_bytes = (4, 2) if args.bf16 else (0, 4)
         self._gradient_bytes = 2 if args.bf16 and args.grad_reduce_in_bf16 else 4
         self._bucket_sizes = [sum(record.numel for record, _ in bucket) for bucket in buckets]
         self._owned: list[list[tuple[Record, int]]] = [[] for _ in range(ranks)]
-        self._gradients, self._weights = _Rooted(ranks), _Rooted(ranks)
-        for bucket in buckets:
-            for record, shares in bucket:
-                for rank, start, stop in shares:
-                    self._owned[rank].append((record, stop - start))
-            plan = [shares for _, shares in bucket]
-            self._gradients.add(lay_out(plan)[1], self._gradient_bytes)
-            self._weights.add(lay_out(plan, WEIGHT_ALIGNMENT)[1], self._weight_bytes)
-        self._all_reduce = sum((_all_reduce(n * self._gradient_bytes, ranks) for n in self._bucket_sizes), Costs())
+        for record, storage in (item for bucket in buckets for item in bucket):
+            for shard in storage:
+                self._owned[shard.rank].append((record, shard.size))
+        plans = [[storage for _, storage in bucket] for bucket in buckets]
+        layouts = [BufferLayout.by_owner(plan) for plan in plans]
+        self._to_owners, self._to_all = (
+            _traffic(
+                [m for layout in layouts for m in gradient_messages(layout, to_owners)], ranks, self._gradient_bytes
+            )
+            for to_owners in (config.layer_wise and config.grad_sync == "reduce", False)
+        )
+        weights = [BufferLayout.by_owner(plan, WEIGHT_ALIGNMENT) for plan in plans if config.layer_wise]
+        self._weights = _traffic([m for layout in weights for m in weight_messages(layout)], ranks, self._weight_bytes)
         self._local: dict[int, list[Costs]] = {}
 
     def costs(self, dp_rank: int, tp_rank: int) -> tuple[Costs, Costs, Costs]:
         """As configured, with --muon-grad-sync all-reduce, and with Megatron's AdamW."""
-        config = self._config
-        owner = dp_rank if config.layer_wise else 0
+        owner = dp_rank if self._config.layer_wise else 0
         if owner not in self._local:
             self._local[owner] = self._local_costs(self._owned[owner])
-        local = self._local[owner][tp_rank]
-        if not config.layer_wise or self._ranks == 1:
-            return local + self._all_reduce, local + self._all_reduce, self._adamw()
-        # On a ring, all but the owner pass a reduction on, and all but the rank before it pass a broadcast on.
-        local += self._weights.sent_unless_owned_by((dp_rank + 1) % self._ranks)
-        reduction = self._gradients.sent_unless_owned_by(dp_rank) if config.grad_sync == "reduce" else self._all_reduce
-        return local + reduction, local + self._all_reduce, self._adamw()
+        common = self._local[owner][tp_rank] + self._weights[dp_rank]
+        return common + self._to_owners[dp_rank], common + self._to_all[dp_rank], self._adamw()
 
     def _local_costs(self, owned: list[tuple[Record, int]]) -> list[Costs]:
         """State, Newton-Schulz and its traffic, for each tensor-parallel rank."""
-        scalar_bytes = 8 if self._config.scalar_optimizer == "adam" else 4
-        state = 0
+        batcher, state = self._rule.batcher, 0
         for record, numel in owned:
-            matrix_bytes = 4 * sum(map(prod, self._rule.state_shapes(record).values()))
-            state += numel * self._master_bytes + (matrix_bytes if record.blocks else numel * scalar_bytes)
-        rounds = self._rule.batcher.rounds([record for record, _ in owned])
-        shared = sum((_normalization(self._rule, batch) for batches in rounds for batch in batches), Costs(state))
-        return [
-            sum((_round(self._rule.batcher, batches, tp_rank) for batches in rounds), shared)
-            for tp_rank in range(self._rule.batcher.tp_size)
-        ]
+            shapes = (self._rule if record.blocks else self._scalar_rule).moment_shapes(record, [numel])
+            state += numel * self._master_bytes + 4 * sum(map(prod, shapes.values()))
+        rounds = batcher.rounds([record for record, _ in owned])
+        flops = [0] * batcher.tp_size
+        for batches in rounds:
+            for turn, batch in enumerate(batches):
+                for rank in [turn] if batch.kind.method is Method.EXCHANGE else range(batcher.tp_size):
+                    flops[rank] += batch.size * batcher.flops(batch.kind)
+        traffic = _traffic([message for batches in rounds for message in self._rule.messages(batches)], len(flops), 4)
+        return [Costs(state, own) + sent for own, sent in zip(flops, traffic, strict=True)]
 
     def _adamw(self) -> Costs:
         numel = sum(self._bucket_sizes)
         if not self._config.layer_wise:
-            return Costs(state_bytes=numel * (self._master_bytes + 8)) + self._all_reduce
+            return Costs(state_bytes=numel * (self._master_bytes + 8)) + self._to_all[0]
         sent = numel * (self._gradient_bytes + self._weight_bytes) * (self._ranks - 1) // self._ranks
         collectives = 2 * len(self._bucket_sizes) * (self._ranks > 1)
         return Costs(numel * (self._master_bytes + 8) // self._ranks, 0, sent, collectives)
 
 
-class _Rooted:
-    """Reductions or broadcasts, added up by their root."""
-
-    def __init__(self, ranks: int) -> None:
-        self._bytes, self._calls = [0] * ranks, 0
-
-    def add(self, stretches: list[Share], element_bytes: int) -> None:
-        self._calls += len(stretches)
-        for rank, start, stop in stretches:
-            self._bytes[rank] += (stop - start) * element_bytes
-
-    def sent_unless_owned_by(self, rank: int) -> Costs:
-        return Costs(sent_bytes=sum(self._bytes) - self._bytes[rank], collectives=self._calls)
-
-
-def _all_reduce(size: int, ranks: int) -> Costs:
-    return Costs(sent_bytes=2 * size * (ranks - 1) // ranks, collectives=int(ranks > 1))
-
-
-def _normalization(rule: Rule, batch: Batch) -> Costs:
-    """The variants sum a few values for each sharded matrix, or one for each neuron if TP cuts the neurons."""
-    kind = batch.kind
-    if rule.variant == "muon":
-        return Costs()
-    values = 1 if rule.variant == "adamuon" else 2 if kind.neuron_axis == kind.sharded_axis else kind.sides[1]
-    return _all_reduce(4 * batch.shape[0] * values, kind.shards)
-
-
-def _round(batcher: Batcher, batches: list[Batch], tp_rank: int) -> Costs:
-    kind, count, ranks = batches[0].kind, batches[0].shape[0], batcher.tp_size
-    if kind.method is Method.EXCHANGE:
-        mine = batches[tp_rank : tp_rank + 1]
-        own = sum(4 * prod(batch.shape) for batch in mine)
-        sent = sum(4 * prod(batch.shape) for batch in batches) - own + (ranks - 1) * own
-        return Costs(0, sum(batch.shape[0] * batcher.flops(batch.kind) for batch in mine), sent, 2)
-    costs = Costs(flops=count * batcher.flops(kind))
-    if kind.method is Method.SHARED:
-        costs += _all_reduce(4 * count * ranks, ranks)
-        for _ in batcher.iteration.segments(*kind.sides):
-            costs += _all_reduce(4 * count * kind.sides[0] ** 2, ranks)
-    return costs
+def _traffic(messages: list[Message], ranks: int, element_bytes: int) -> list[Costs]:
+    """For each rank of a group. A group of one sends nothing."""
+    count = len(messages) if ranks > 1 else 0
+    return [Costs(sent_bytes=sent, collectives=count) for sent in sent_bytes(messages, ranks, element_bytes)]

@@ -5,7 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from mindspeed_muon.config import MuonConfig
-from mindspeed_muon.core.records import INPUTS, OUTPUTS, Record, gate_and_up, latent_blocks, qkv_blocks, whole_matrix
+from mindspeed_muon.core.plan.records import (
+    INPUTS,
+    OUTPUTS,
+    Record,
+    gate_and_up,
+    interleaved_blocks,
+    latent_blocks,
+    qkv_parts,
+    whole_matrix,
+)
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,8 @@ class Shapes:
         has_bias = args.add_bias_linear or args.add_qkv_bias
         qkv, *bias = self._linear("linear_qkv", (heads + 2 * groups) * head, hidden, OUTPUTS, has_bias)
         local_groups = groups // args.tensor_model_parallel_size
-        blocks = qkv_blocks(local_groups, heads // groups, head, hidden, self.config.split_per_head)
+        per_head = self.config.split_per_head
+        blocks = interleaved_blocks(local_groups, qkv_parts(heads // groups, head, per_head), hidden, per_head)
         yield from (replace(qkv, blocks=blocks) if self.config.split_qkv else qkv, *bias)
         if args.qk_layernorm:
             yield from (*self._norm(head), *self._norm(head))

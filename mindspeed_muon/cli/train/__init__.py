@@ -7,7 +7,8 @@ from mindspeed_muon.cli import ranks
 from mindspeed_muon.cli.flag_files import Parser
 from mindspeed_muon.cli.train.arguments import add_arguments, complete
 from mindspeed_muon.cli.train.text import Text
-from mindspeed_muon.plugin import hosts, mindspeed
+from mindspeed_muon.plugin import mindspeed
+from mindspeed_muon.plugin.install import install
 
 
 def main(flags: list[str]) -> int:
@@ -26,7 +27,7 @@ def main(flags: list[str]) -> int:
 def switch_on(args: Namespace) -> None:
     """Take the arguments through the feature's hooks, as a host does."""
     sys.argv[1:] = ["--optimizer", args.optimizer, "--transformer-impl", "local"]  # all that a host may read there
-    feature = hosts.install()
+    feature = install()
     feature.pre_validate_args(args)
     feature.post_validate_args(args)
     feature.validate_args(args)

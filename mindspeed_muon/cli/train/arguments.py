@@ -12,6 +12,7 @@ from mindspeed_muon.cli.model_flags import (
     require_multiple,
     whole_number,
 )
+from mindspeed_muon.hosts.refusals import require_writable
 from mindspeed_muon.plugin import MuonOptimizerFeature
 
 VOCABULARY = 256
@@ -96,6 +97,8 @@ def complete(args: Namespace, world_size: int) -> None:
         raise ValueError("this command cannot checkpoint Megatron's distributed Adam; drop --use-distributed-optimizer")
     if args.optimizer == "adam" and args.overlap_param_gather and not args.use_distributed_optimizer:
         raise ValueError("--overlap-param-gather needs --use-distributed-optimizer")
+    if args.save:
+        require_writable(str(args.save))
     if args.compare:
         _complete_comparison(args)
     MuonOptimizerFeature().check_flags(args)

@@ -1,4 +1,7 @@
-"""`--save` and `--load`, in Megatron's directory layout. The megatron-core wheel has no `save_checkpoint`."""
+"""`--save` and `--load`: a small `save_checkpoint` and `load_checkpoint`, which older megatron-core wheels lack.
+
+Muon's part goes through `mcore.checkpoint.save_and_load`, as it does in a launch script.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -6,37 +9,44 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
-from torch.distributed.checkpoint import CheckpointException
 
+from mindspeed_muon import hosts
 from mindspeed_muon.cli.train.model import select_chunk
 from mindspeed_muon.cli.train.trainer import Trainer
 from mindspeed_muon.core.agreement import failing_together, gather
 from mindspeed_muon.mcore.checkpoint import directory
-from mindspeed_muon.mcore.checkpoint.data_files import find_unreadable, is_sharded
+from mindspeed_muon.mcore.checkpoint.data_files import is_sharded
 from mindspeed_muon.mcore.checkpoint.header import KEY, START_AFRESH, CheckpointError
 from mindspeed_muon.mcore.checkpoint.rank_files import load_tensors, save_tensors
-from mindspeed_muon.mcore.checkpoint.stand_ins import Loading, Saving
+from mindspeed_muon.mcore.checkpoint.save_and_load import Loading, naming_the_file, saving
 from mindspeed_muon.mcore.optimizer import MuonOptimizer
-from mindspeed_muon.torch_compatibility import mend_distributed_save
+
+# What a model can change without changing the shape of any weight that both have.
+_ARCHITECTURE = (
+    *("num_layers", "num_attention_heads", "num_query_groups", "kv_channels", "position_embedding_type"),
+    *("normalization", "swiglu", "qk_layernorm", "add_bias_linear", "add_qkv_bias", "num_experts", "mtp_num_layers"),
+    *("untie_embeddings_and_output_weights", "moe_shared_expert_intermediate_size"),
+)
 
 
 def save(trainer: Trainer) -> None:
-    args, optimizer, sharded = trainer.args, trainer.optimizer, trainer.args.ckpt_format == "torch_dist"
+    args, sharded = trainer.args, trainer.args.ckpt_format == "torch_dist"
     trainer.finish_weight_sync()
-    with directory.save_root(args.save, trainer.iteration) as root:
+    model_file = None if sharded or args.no_save_optim else _model_file
+    with saving(trainer.optimizer, args.save, trainer.iteration, model_file) as (root, optimizer):
         target = directory.iteration_directory(root, trainer.iteration)
         with failing_together(CheckpointError):
             target.mkdir(parents=True, exist_ok=True)
         state = {"iteration": trainer.iteration, "schedule": trainer.scheduler.num_steps, **_models(trainer, sharded)}
+        state["architecture"] = {name: getattr(args, name) for name in _ARCHITECTURE}
         if not args.no_save_optim:
-            if isinstance(optimizer, MuonOptimizer):
-                optimizer = Saving(optimizer, None if sharded else target)
             state["optimizer"] = optimizer.sharded_state_dict(state) if sharded else optimizer.state_dict()
         if sharded:
-            mend_distributed_save()
+            hosts.current().prepare_sharded_save()
             dist_checkpointing.save(state, str(target))
+        writer = gather(_model_file(target)).index(_model_file(target))
         with failing_together(CheckpointError):
-            if not sharded and parallel_state.get_expert_data_parallel_rank() == 0:
+            if not sharded and writer == dist.get_rank():
                 save_tensors(state, _model_file(target))
         with failing_together(CheckpointError):
             if dist.get_rank() == 0:
@@ -49,20 +59,17 @@ def load(trainer: Trainer) -> bool:
     args, optimizer = trainer.args, trainer.optimizer
     directory.finish_interrupted_swap(args.load)
     with failing_together(CheckpointError):
-        iteration = directory.tracked_iteration(args.load)
-        if iteration is None and ((args.load / directory.TRACKER).exists() or args.load != args.save):
+        source = directory.tracked_directory(args.load)
+        if source is None and ((args.load / directory.TRACKER).exists() or args.load != args.save):
             raise CheckpointError(f"{args.load / directory.TRACKER} is missing, or names no iteration")
-    iteration = gather(iteration)[0]
-    if iteration is None:
+    source = gather(source)[0]
+    if source is None:
         return False
-    source = directory.iteration_directory(args.load, iteration)
-    sharded, resume = is_sharded(source), not (args.finetune or args.no_load_optim)
-    path = source if sharded else _model_file(source)
-    with failing_together(CheckpointError):
-        if fault := find_unreadable(source, _model_file(source)):
-            raise CheckpointError(fault)
-        state = load_tensors(source / "common.pt" if sharded else path)
-        _check_contents(state, path, resume, isinstance(optimizer, MuonOptimizer))
+    sharded, afresh = is_sharded(source), args.finetune or source.name == "release"
+    path, resume = source if sharded else _model_file(source), not (afresh or args.no_load_optim)
+    with failing_together(CheckpointError), naming_the_file(args.load, None, _model_file):
+        state = dist_checkpointing.load_common_state_dict(str(source)) if sharded else load_tensors(path)
+        _check_contents(state, path, trainer, resume)
     if isinstance(optimizer, MuonOptimizer):
         optimizer = Loading(optimizer)
         optimizer.found(path, state)
@@ -70,28 +77,29 @@ def load(trainer: Trainer) -> bool:
         wanted = _models(trainer, sharded=True)
         if resume:
             wanted["optimizer"] = optimizer.sharded_state_dict(wanted, is_loading=True)
-        try:
+        with naming_the_file(args.load, None, _model_file):
             state = dist_checkpointing.load(wanted, str(source))
-        except (Exception, CheckpointException) as error:
-            raise CheckpointError(f"cannot load {source}: {error}") from error
     with failing_together(CheckpointError):
         _load_models(trainer, state, path)
     if resume:
         optimizer.load_state_dict(state["optimizer"])
     else:
         optimizer.reload_model_params()
-    if not args.finetune:
+    if not afresh:
         trainer.iteration = state["iteration"]
     trainer.scheduler.step(increment=state["schedule"] if resume else 0)
     return True
 
 
-def _check_contents(state: Any, path: Path, resume: bool, is_muon: bool) -> None:
+def _check_contents(state: Any, path: Path, trainer: Trainer, resume: bool) -> None:
     if not isinstance(state, dict) or "schedule" not in state:
         raise CheckpointError(f"{path} was not written by mindspeed-muon train")
+    for name, saved in state.get("architecture", {}).items():
+        if saved != (current := getattr(trainer.args, name)):
+            raise CheckpointError(f"{path} holds a model whose {name.replace('_', '-')} is {saved}, not {current}")
     if resume and "optimizer" not in state:
         raise CheckpointError(f"{path} holds no optimizer state; {START_AFRESH}")
-    if resume and not is_muon and KEY in state["optimizer"]:
+    if resume and not isinstance(trainer.optimizer, MuonOptimizer) and KEY in state["optimizer"]:
         raise CheckpointError(f"{path} holds Muon's state, not Adam's; {START_AFRESH}")
 
 

@@ -22,12 +22,12 @@ class DataFiles:
         except Exception as error:
             raise CheckpointError(f"{directory / '.metadata'} is missing, truncated or foreign: {error}") from error
 
-    def check(self) -> None:
+    def check(self, alone: bool = False) -> None:
         """Each file must be as long as its index says, with its last record in place. The ranks share the files out."""
         places = defaultdict(list)
         for _, place in self._places:
             places[place.relative_path].append((place.offset, place.length))
-        for name in sorted(places)[dist.get_rank() :: dist.get_world_size()]:
+        for name in sorted(places)[slice(None) if alone else slice(dist.get_rank(), None, dist.get_world_size())]:
             path, (offset, length) = self._directory / name, max(places[name])
             if not path.is_file():
                 raise CheckpointError(f"{path} is missing")
@@ -54,5 +54,13 @@ def find_unreadable(directory: Path, model_file: Path) -> str | None:
         marker = directory / "metadata.json"
         if not marker.is_file() or not marker.read_bytes().rstrip().endswith(b"}"):
             return f"{marker} is missing or truncated"
+        if not (directory / "common.pt").exists():  # newer hosts keep the common state among the shards
+            try:
+                files = DataFiles(directory)
+                if any(key.startswith("common_state") for key in files.keys):
+                    files.check(alone=True)
+                    return None
+            except CheckpointError as error:
+                return str(error)
         model_file = directory / "common.pt"
     return archive_fault(model_file)

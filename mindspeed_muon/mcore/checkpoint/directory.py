@@ -3,9 +3,10 @@
 import io
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, ClassVar
 
 import torch.distributed as dist
 
@@ -15,18 +16,25 @@ from mindspeed_muon.mcore.checkpoint.header import CheckpointError
 TRACKER = "latest_checkpointed_iteration.txt"
 
 
-def iteration_directory(root: Path, iteration: int) -> Path:
-    return root / f"iter_{iteration:07d}"
+def iteration_directory(root: Path, iteration: int | None) -> Path:
+    """A checkpoint that was converted for fine-tuning has no iteration."""
+    return root / ("release" if iteration is None else f"iter_{iteration:07d}")
 
 
-def tracked_iteration(root: Path) -> int | None:
+def tracked_directory(root: Path) -> Path | None:
     tracker = root / TRACKER
-    text = tracker.read_text().strip() if tracker.is_file() else ""
-    return int(text) if text.isdigit() else None
+    text = tracker.read_bytes().strip() if tracker.is_file() else b""
+    return (
+        iteration_directory(root, int(text) if text.isdigit() else None)
+        if text.isdigit() or text == b"release"
+        else None
+    )
 
 
 class AtomicText(io.StringIO):
     """A text file that appears whole or not at all. Writing in place would empty the tracker on a full disk."""
+
+    written: ClassVar[dict[Path, str]] = {}  # the last text of each, by which to tell if anything else has written one
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -39,17 +47,33 @@ class AtomicText(io.StringIO):
                 file.write(self.getvalue())
                 file.flush()
                 os.fsync(file.fileno())
+            self.written[self._path] = self.getvalue()
             partial.replace(self._path)
 
 
+def opening_tracker_atomically(host_open: Callable[..., Any]) -> Callable[..., Any]:
+    def open_file(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if mode == "w" and Path(file).name == TRACKER:
+            return AtomicText(Path(file))
+        return host_open(file, mode, *args, **kwargs)
+
+    return host_open if getattr(host_open, "__module__", None) == __name__ else open_file
+
+
+def copy_atomically(source: str, target: str) -> None:
+    if os.path.isdir(target):
+        target = os.path.join(target, os.path.basename(source))
+    os.replace(shutil.copy(source, f"{target}.partial"), target)
+
+
 @contextmanager
-def save_root(root: Path, iteration: int) -> Iterator[Path]:
+def save_root(root: Path, iteration: int | None) -> Iterator[Path]:
     """Where to save. That is `root`, unless the save would overwrite the very checkpoint that the tracker names.
 
     Then it goes to a staging directory, and is swapped in when complete.
     """
     target, staging = iteration_directory(root, iteration), root / ".staging"
-    if not gather(dist.get_rank() == 0 and tracked_iteration(root) == iteration and target.is_dir())[0]:
+    if not gather(dist.get_rank() == 0 and tracked_directory(root) == target and target.is_dir())[0]:
         yield root
         return
     with failing_together(CheckpointError):
@@ -67,6 +91,6 @@ def finish_interrupted_swap(root: Path) -> None:
     """A kill between the two renames of `save_root` leaves the complete new checkpoint in staging."""
     with failing_together(CheckpointError):
         if dist.get_rank() == 0 and (root / ".staging" / "replaced").is_dir():
-            iteration = tracked_iteration(root)
-            if iteration is not None and not iteration_directory(root, iteration).exists():
-                iteration_directory(root / ".staging", iteration).rename(iteration_directory(root, iteration))
+            target = tracked_directory(root)
+            if target is not None and not target.exists():
+                (root / ".staging" / target.name).rename(target)

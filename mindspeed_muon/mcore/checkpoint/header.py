@@ -5,19 +5,13 @@ from typing import Any
 
 import torch.distributed as dist
 
-from mindspeed_muon.config import MuonConfig, flag
-from mindspeed_muon.mcore.holdings import RankState
+from mindspeed_muon.config import SETTINGS, MuonConfig, flag
+from mindspeed_muon.mcore.shards import RankState
 
 KEY = "mindspeed_muon"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-RULE_FIELDS = (
-    *("variant", "momentum", "beta2", "nesterov", "cautious_wd", "coefficient_type", "num_ns_steps"),
-    *("scale_mode", "extra_scale_factor", "match_adamw_rms", "lr"),
-    *("split_qkv", "split_glu", "split_per_head", "split_mla", "exclude", "include"),
-    *("scalar_optimizer", "lion_beta1", "lion_beta2", "apply_wd_to_qk_layernorm"),
-    *("qk_clip", "qk_clip_threshold", "qk_clip_alpha", "qk_clip_interval"),
-)
+RULE_FIELDS = [name for name, about in SETTINGS.items() if about["shapes_update"]]
 START_AFRESH = "add --no-load-optim to keep the weights and start the optimizer's state afresh"
 
 

@@ -1,4 +1,4 @@
-"""The `torch` format. Megatron writes one file per model shard, so each rank puts its state in a file beside them."""
+"""The `torch` format. Megatron writes one file per model shard, so each rank puts its state in a file beside that."""
 
 import os
 import uuid
@@ -9,34 +9,35 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
 
 from mindspeed_muon.core.agreement import failing_together, gather
-from mindspeed_muon.mcore.checkpoint.header import KEY, CheckpointError, make_header, read_header
-from mindspeed_muon.mcore.checkpoint.local import Piece, checksum, pieces_of
-from mindspeed_muon.mcore.holdings import RankState
+from mindspeed_muon.mcore.checkpoint.checksums import checksum
+from mindspeed_muon.mcore.checkpoint.header import FORMAT_VERSION, KEY, CheckpointError, make_header, read_header
+from mindspeed_muon.mcore.checkpoint.saved_shards import SavedShard, saved_shards
+from mindspeed_muon.mcore.shards import RankState
 
 
-def write(owned: RankState, directory: Path) -> dict[str, Any]:
+def write(owned: RankState, model_file: Path) -> dict[str, Any]:
     """Write this rank's file. Returns what the model's file must hold as its optimizer state: a header and an index."""
     save_id, rank = gather(uuid.uuid4().hex)[0], dist.get_rank()
     header = {**make_header(owned), "save_id": save_id, "model_shard": _model_shard(owned)}
-    holdings = [holding for holding in owned.holdings if holding.speaks]
-    pieces = pieces_of(holdings)
-    for (piece,) in pieces.values():  # copies, because saving a view writes all of its buffer
-        piece["tensors"] = {name: tensor.to("cpu", copy=True) for name, tensor in piece["tensors"].items()}
+    shards, path = [shard for shard in owned.shards if shard.is_main_replica], f"{model_file.parent.name}/{_name(rank)}"
     with failing_together(CheckpointError):
-        checksums = {name: _checksums(piece) for name, (piece,) in pieces.items()}
-        state = {KEY: {**header, "rank": rank, "checksums": checksums}, "parameters": pieces}
-        save_tensors(state, _path(directory, rank))
+        parameters = {}
+        for shard in shards:  # copies, because saving a view writes all of its buffer
+            (saved,) = parameters[shard.record.name] = saved_shards([shard])[shard.record.name]
+            saved["tensors"] = {name: tensor.to("cpu", copy=True) for name, tensor in saved["tensors"].items()}
+        checksums = {name: _checksums(FORMAT_VERSION, saved) for name, (saved,) in parameters.items()}
+        state = {KEY: {**header, "rank": rank, "checksums": checksums}, "parameters": parameters}
+        save_tensors(state, model_file.parent.parent / path)
 
-    index = defaultdict(list)
+    index, files = defaultdict(list), {}
     for expert, group in ((False, owned.topology.dp), (True, owned.topology.expert_dp)):
-        mine = [(h.record.name, rank, h.share.start, h.share.stop) for h in holdings if h.record.expert == expert]
-        for written in gather(mine, group):
-            for name, *place in written:
-                index[name].append(place)
-    return {KEY: {**header, "index": dict(index)}}
+        mine = [(s.record.name, s.shard.start, s.shard.stop) for s in shards if s.record.expert == expert]
+        for writer, files[writer], written in gather((rank, path, mine), group):
+            for name, start, stop in written:
+                index[name].append([writer, start, stop])
+    return {KEY: {**header, "index": dict(index), "files": files}}
 
 
 def read(owned: RankState, model_file: Path, header: dict[str, Any]) -> dict[str, Any]:
@@ -47,23 +48,29 @@ def read(owned: RankState, model_file: Path, header: dict[str, Any]) -> dict[str
             "the torch format loads at another data-parallel size only, so use --ckpt-format torch_dist"
         )
     files: dict[int, dict[str, Any]] = {}
-    parameters = defaultdict(list)
-    for holding in owned.holdings:
-        name = holding.record.name
+    parameters, version = defaultdict(list), header["version"]
+    for shard in owned.shards:
+        name = shard.record.name
         for rank, start, stop in header["index"].get(name, []):
-            if start < holding.share.stop and holding.share.start < stop:
-                path = _path(model_file.parent.parent, rank)
+            if start < shard.shard.stop and shard.shard.start < stop:
+                path = model_file.parent.parent / (
+                    f"muon/rank_{rank:05d}.pt" if version == 1 else header["files"][rank]
+                )
                 if rank not in files:
                     files[rank] = _open(path, header["save_id"], rank)
-                (piece,) = files[rank]["parameters"][name]
-                if _checksums(piece) != files[rank][KEY]["checksums"][name]:
+                (saved,) = files[rank]["parameters"][name]
+                if _checksums(version, saved) != files[rank][KEY]["checksums"][name]:
                     raise CheckpointError(f"{path} is damaged: the state of {name} does not match its checksum")
-                parameters[name].append(piece)
+                parameters[name].append(saved)
     return {KEY: header, "parameters": parameters}
 
 
-def _checksums(piece: Piece) -> dict[str, int]:
-    return {name: checksum(tensor) for name, tensor in piece["tensors"].items()}
+def _name(rank: int) -> str:
+    return f"muon_rank_{rank:05d}.pt"
+
+
+def _checksums(version: int, saved: SavedShard) -> dict[str, int]:
+    return {name: checksum(version, tensor) for name, tensor in saved["tensors"].items()}
 
 
 def archive_fault(path: Path) -> str | None:
@@ -77,7 +84,7 @@ def load_tensors(path: Path) -> Any:
     if fault := archive_fault(path):
         raise CheckpointError(fault)
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return torch.load(str(path), map_location="cpu", weights_only=True, mmap=True)  # torch_npu 7 maps no Path
     except Exception as error:
         raise CheckpointError(f"{path} is damaged or foreign: {error}") from error
 
@@ -102,18 +109,7 @@ def save_tensors(state: dict[str, Any], path: Path) -> None:
         raise CheckpointError(f"cannot write {path}: {cause}") from error
 
 
-def _path(directory: Path, rank: int) -> Path:
-    return directory / "muon" / f"rank_{rank:05d}.pt"
-
-
 def _model_shard(owned: RankState) -> dict[str, list[int]]:
     """Rank and size along each axis that decides which weights a rank holds."""
-    groups = {
-        "tp": owned.topology.tp,
-        "pp": parallel_state.get_pipeline_model_parallel_group(),
-        "ep": parallel_state.get_expert_model_parallel_group(),
-        "expert_tp": owned.topology.expert_tp,
-    }
-    # An encoder with its own TP size gives a rank several pipeline groups.
-    firsts = {axis: group[0] if isinstance(group, list) else group for axis, group in groups.items()}
-    return {axis: [group.rank(), group.size()] for axis, group in firsts.items()}
+    groups = {axis: getattr(owned.topology, axis) for axis in ("tp", "pp", "ep", "expert_tp")}
+    return {axis: [group.rank(), group.size()] for axis, group in groups.items()}

@@ -1,26 +1,26 @@
-"""The `torch_dist` format. Each entry is derived from the model's own, so whatever reshards a weight reshards it.
+"""The `torch_dist` format. Each entry is derived from the model's own, so whatever reshards a weight reshards it."""
 
-No entry is flat: Megatron's resharding of flat entries leaves rows unread when the vocabulary's padding changes.
-"""
-
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedTensor, ShardedTensorFactory
+from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject
 from torch import Tensor
 
 from mindspeed_muon.core.agreement import failing_together, gather
-from mindspeed_muon.core.ownership import Share, row_fragments
-from mindspeed_muon.core.rule import MOMENTUM
+from mindspeed_muon.core.plan.storage import Shard
+from mindspeed_muon.core.rules.adamw import EXP_AVG
+from mindspeed_muon.core.rules.muon import MOMENTUM
+from mindspeed_muon.core.state import MASTER
+from mindspeed_muon.mcore.checkpoint import checksums
 from mindspeed_muon.mcore.checkpoint.header import KEY, START_AFRESH, CheckpointError, make_header, read_header
-from mindspeed_muon.mcore.checkpoint.local import Piece, checksum
-from mindspeed_muon.mcore.holdings import MASTER, Holding, RankState
-from mindspeed_muon.torch_compatibility import mend_distributed_save
+from mindspeed_muon.mcore.checkpoint.model_entries import Entry, ModelEntries, within
+from mindspeed_muon.mcore.checkpoint.saved_shards import SavedShard
+from mindspeed_muon.mcore.shards import OwnedShard, RankState
+
+Sums = dict[tuple[str, str], list[int]]  # checksums, by the model's key and the name of the state
 
 
 class DamagedState(CheckpointError):
@@ -29,14 +29,46 @@ class DamagedState(CheckpointError):
         self.key = key
 
 
-class _Loaded(NamedTuple):
-    """What `to_local` must know of a parameter once only its tensors are left."""
+class MissingState(CheckpointError):
+    def __init__(self, key: str) -> None:
+        super().__init__(f"the checkpoint has no state for {key}; {START_AFRESH}")
 
-    key: str
-    is_matrix: bool
-    shape: list[int]
-    global_shape: list[int] | None
-    main: bool
+
+class _Placed(NamedTuple):
+    """An owned shard, with the entries that cover it."""
+
+    owned: OwnedShard
+    entries: list[Entry]
+
+    @property
+    def key(self) -> str:
+        return str(self.entries[0].sharded.key)
+
+    @property
+    def is_main(self) -> bool:
+        return self.owned.is_main_replica and not any(self.entries[0].sharded.replica_id[:2])
+
+    @property
+    def variable_shape(self) -> list[int] | None:
+        """Of the whole tensor, if it may change between save and load as a padded vocabulary does."""
+        entry = self.entries[0].sharded
+        return list(entry.global_shape) if getattr(entry, "allow_shape_mismatch", False) else None
+
+    def part(self, entry: Entry, tensor: Tensor) -> Tensor:
+        return tensor.view(-1).narrow(0, entry.start - self.owned.shard.start, entry.size)
+
+    def holding(self, tensors: Mapping[str, Tensor], keys: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+        """By the element at which each starts."""
+        main = self.owned.is_main_replica
+        return {
+            str(entry.start): {
+                name: entry.holding(self.part(entry, t), keys[name], main) for name, t in tensors.items()
+            }
+            for entry in self.entries
+        }
+
+    def spare(self) -> Tensor:
+        return torch.zeros(self.owned.shard.size, dtype=torch.float32, device="cpu")
 
 
 def state_key(name: str, model_key: str) -> str:
@@ -44,160 +76,127 @@ def state_key(name: str, model_key: str) -> str:
 
 
 def to_save(owned: RankState, model_state: Any) -> dict[str, Any]:
-    mend_distributed_save()
-    entries = _entries(owned, model_state)
-    names = _names_by_key(entries)
-    shards, described, checksums = {}, {}, Counter[tuple[str, str]]()
-    for holding, entry in entries:
-        if _is_main(holding, entry):
-            tensors, keys = holding.tensors(), {name: state_key(name, entry.key) for name in names[entry.key]}
-            # Megatron wants a key covered whole, even where some of its layers follow another rule.
-            tensors |= {name: torch.zeros_like(holding.master, device="cpu") for name in keys if name not in tensors}
-            shards[holding.record.name] = _fragments(owned, holding, entry, tensors, keys)
-            checksums.update({(entry.key, name): checksum(tensor) for name, tensor in tensors.items()})
-            described[entry.key, holding.steps] = {"steps": holding.steps, "shape": _global_shape(entry)}
-    everyone = gather((described, checksums))
+    owned.host.prepare_sharded_save()
+    placed, header = _place(owned, model_state), make_header(owned)
+    names = _names_by_key(placed)
+    shards, described = {}, {}
+    sums: Sums = defaultdict(list)
+    for each in filter(lambda each: each.is_main, placed):
+        tensors, keys = each.owned.to_save(), {name: state_key(name, each.key) for name in names[each.key]}
+        # Megatron wants a key covered whole, even where some of its layers follow another rule.
+        tensors |= {name: each.spare() for name in keys if name not in tensors}
+        shards[each.owned.record.name] = each.holding(tensors, keys)
+        for name, tensor in tensors.items():
+            sums[each.key, name] += [
+                entry.checksum(header["version"], each.part(entry, tensor)) for entry in each.entries
+            ]
+        described[each.key, each.owned.steps] = {"steps": each.owned.steps, "shape": each.variable_shape}
     # Frozen layers stand at step 0, so the highest count under a key is that of the layers in training.
-    merged = {key: value for described, _ in everyone for key, value in described.items()}
+    merged = {key: value for described in gather(described) for key, value in described.items()}
     catalog: dict[str, Any] = {key: {**merged[key, steps], "checksums": {}} for key, steps in sorted(merged)}
-    for (key, name), total in sorted(_sum([checksums for _, checksums in everyone]).items()):
+    for (key, name), total in sorted(_totals(header["version"], sums).items()):
         catalog[key]["checksums"][name] = total
-    return {KEY: {**make_header(owned), "parameters": catalog}, **({"shards": shards} if shards else {})}
+    return {KEY: {**header, "parameters": catalog}, **({"shards": shards} if shards else {})}
 
 
 def to_load(
     owned: RankState, model_state: Any, stored: Mapping[str, Mapping[str, str]] | None = None
 ) -> dict[str, Any]:
     """`stored` gives, for each key of the model, the checkpoint's key of each kind of state, where that is known."""
-    shards, loaded = {}, {}
-    entries = _entries(owned, model_state)
+    shards, placed = {}, _place(owned, model_state)
     if stored is None:
-        stored = {key: {name: state_key(name, key) for name in names} for key, names in _names_by_key(entries).items()}
-    with failing_together(CheckpointError):
-        for holding, entry in entries:
-            tensors = holding.tensors()
-            if entry.key not in stored:
-                raise CheckpointError(f"the checkpoint has no state for {entry.key}; {START_AFRESH}")
-            keys = stored[entry.key]
-            if not holding.has_own_master:  # the model's own entry is loaded into that memory
-                del tensors[MASTER]
-            spare = partial(torch.empty_like, holding.master, device="cpu")
-            targets = {name: tensors[name] if name in tensors else spare() for name in keys}
-            record = holding.record
-            shards[record.name] = _fragments(owned, holding, entry, targets, keys)
-            shapes = list(record.shape), _global_shape(entry)
-            loaded[record.name] = _Loaded(entry.key, bool(record.blocks), *shapes, _is_main(holding, entry))
-    return {"loaded": LocalNonpersistentObject(loaded), **({"shards": shards} if shards else {})}
+        stored = {key: {name: state_key(name, key) for name in names} for key, names in _names_by_key(placed).items()}
+    for missing in filter(None, gather(next((each.key for each in placed if each.key not in stored), None))):
+        raise MissingState(missing)
+    for each in placed:
+        tensors = each.owned.to_save()
+        if not each.owned.has_own_master:  # the model's own entry is loaded into that memory
+            del tensors[MASTER]
+        targets = {name: tensors[name] if name in tensors else each.spare() for name in stored[each.key]}
+        shards[each.owned.record.name] = each.holding(targets, stored[each.key])
+    return {
+        "loaded": LocalNonpersistentObject(SimpleNamespace(placed=placed)),
+        **({"shards": shards} if shards else {}),
+    }
 
 
 def is_sharded(state: object) -> bool:
     return isinstance(state, dict) and "loaded" in state
 
 
-def to_local(state: dict[str, Any]) -> dict[str, Any]:
-    """Check what was loaded against the saved checksums, and name it as `local.restore` wants it."""
+def by_name(state: dict[str, Any]) -> dict[str, Any]:
+    """Check what was loaded against the saved checksums, and name it as `saved_shards.restore` wants it."""
     header = read_header(state, "the checkpoint")
-    parameters, checksums = {}, Counter[tuple[str, str]]()
-    for name, loaded in state["loaded"].items():
-        saved, pieces = header["parameters"][loaded.key], []
-        for start, tensors in state["shards"][name].items():
-            stop = int(start) + next(iter(tensors.values())).numel()
-            own = _without_filling(tensors, loaded.is_matrix)
-            pieces.append(Piece(shape=loaded.shape, start=int(start), stop=stop, steps=saved["steps"], tensors=own))
+    parameters, sums = defaultdict(list), defaultdict(list)
+    for each in state["loaded"].placed:
+        record, saved = each.owned.record, header["parameters"][each.key]
+        for entry in each.entries:
+            tensors, stop = state["shards"][record.name][str(entry.start)], entry.start + entry.size
+            own = _without_filling(tensors, bool(record.blocks))
+            parameters[record.name].append(
+                SavedShard(shape=list(record.shape), start=entry.start, stop=stop, steps=saved["steps"], tensors=own)
+            )
             # A vocabulary that is padded differently has other rows, and so another sum.
-            if loaded.main and saved["checksums"] and saved["shape"] == loaded.global_shape:
-                checksums.update({(loaded.key, kind): checksum(tensor) for kind, tensor in tensors.items()})
-        parameters[name] = pieces
-    for (key, kind), total in _sum(gather(checksums)).items():
-        if total != header["parameters"][key]["checksums"][kind]:
-            raise DamagedState(state_key(kind, key))
+            if each.is_main and saved["checksums"] and saved["shape"] == each.variable_shape:
+                for name, tensor in tensors.items():
+                    sums[each.key, name].append(entry.checksum(header["version"], tensor))
+    for (key, name), total in _totals(header["version"], sums).items():
+        if total != header["parameters"][key]["checksums"][name]:
+            raise DamagedState(state_key(name, key))
     return {KEY: header, "parameters": parameters}
 
 
 def _without_filling(tensors: dict[str, Tensor], is_matrix: bool) -> dict[str, Tensor]:
     """Under a key that has the state of both rules, the rule that this layer did not follow is all zeros."""
-    if MOMENTUM not in tensors or "exp_avg" not in tensors:
+    if MOMENTUM not in tensors or EXP_AVG not in tensors:
         return tensors
-    if tensors[MOMENTUM].any() or tensors["exp_avg"].any():
+    if tensors[MOMENTUM].any() or tensors[EXP_AVG].any():
         is_matrix = bool(tensors[MOMENTUM].any())
-    return {name: data for name, data in tensors.items() if name == MASTER or name.startswith("exp_avg") != is_matrix}
+    return {name: data for name, data in tensors.items() if name == MASTER or name.startswith(EXP_AVG) != is_matrix}
 
 
-def _names_by_key(entries: list[tuple[Holding, Any]]) -> dict[str, list[str]]:
+def _names_by_key(placed: list[_Placed]) -> dict[str, list[str]]:
+    own = {(e.key, name) for e in placed for name in (MASTER, *e.owned.rule.moment_shapes(e.owned.record, ()))}
     names = defaultdict(list)
-    for key, name in sorted(set().union(*gather({(e.key, name) for h, e in entries for name in (MASTER, *h.state)}))):
+    for key, name in sorted(set().union(*gather(own))):
         names[key].append(name)
     return names
 
 
-def _entries(owned: RankState, model_state: Any) -> list[tuple[Holding, Any]]:
-    """Each holding, with the model's entry for its parameter."""
-    kinds = (ShardedTensor, ShardedTensorFactory)
-    by_parameter = {id(entry.data): entry for entry in nested_values(model_state) if isinstance(entry, kinds)}
+def _place(owned: RankState, model_state: Any) -> list[_Placed]:
+    entries, placed = ModelEntries(model_state), []
     with failing_together(CheckpointError):
-        for holding in owned.holdings:
-            if id(holding.routed.parameter) not in by_parameter:
+        for shard in owned.shards:
+            if not (found := entries.of(shard.parameter.tensor)):
                 raise CheckpointError(
-                    f"{holding.record.name} is missing from the model's sharded state dict; use --ckpt-format torch"
+                    f"{shard.record.name} is missing from the model's sharded state dict; use --ckpt-format torch"
                 )
-    entries = [(holding, by_parameter[id(holding.routed.parameter)]) for holding in owned.holdings]
-    return entries + list(_frozen_entries(owned, by_parameter, {entry.key for _, entry in entries}))
+            ranks = owned.topology.dp_group(shard.record).size()
+            placed.append(_Placed(shard, list(within(found, shard.shard, ranks))))
+    return placed + list(_frozen(owned, entries, set().union(*gather({each.key for each in placed}))))
 
 
-def _frozen_entries(owned: RankState, by_parameter: dict[int, Any], keys: set[str]) -> Iterator[tuple[Holding, Any]]:
+def _frozen(owned: RankState, entries: ModelEntries, trained: set[str]) -> Iterator[_Placed]:
     """Fresh state for a frozen layer that shares a key with a trainable one: Megatron wants a key covered whole."""
-    trained = set().union(*gather(keys))
-    for index, routed in enumerate(owned.frozen):
-        entry, group = by_parameter.get(id(routed.parameter)), owned.topology.dp_group(routed.record)
-        if entry is not None and entry.key in trained and index % group.size() == group.rank():
-            holding = Holding(
-                routed, Share(group.rank(), 0, routed.record.numel), True, owned.rules[routed.record.expert]
-            )
-            holding.master = holding.master.to("cpu", copy=True)
-            yield holding.allocate_state(owned.config), entry
+    for index, parameter in enumerate(owned.frozen):
+        found, group = entries.of(parameter.tensor), owned.topology.dp_group(parameter.record)
+        if found and found[0].sharded.key in trained and index % group.size() == group.rank():
+            shard, rule = Shard(group.rank(), 0, parameter.record.numel), owned.rule(parameter.record)
+            yield _Placed(_FrozenShard(parameter, shard, rule, True, None), found)
 
 
-def _is_main(holding: Holding, entry: Any) -> bool:
-    """A replica id is (pipeline, tensor, data)."""
-    return holding.speaks and not any(entry.replica_id[:2])
+class _FrozenShard(OwnedShard):
+    def __post_init__(self) -> None:
+        self._dtype = self.parameter.tensor.dtype
+
+    def to_save(self) -> dict[str, Tensor]:
+        return {MASTER: self.parameter.tensor.detach().to("cpu", torch.float32, copy=True)}
 
 
-def _fragments(
-    owned: RankState, holding: Holding, entry: Any, tensors: Mapping[str, Tensor], keys: Mapping[str, str]
-) -> dict[str, dict[str, Any]]:
-    """The entries of one holding, by the element at which each starts."""
-    record, (_, start, stop) = holding.record, holding.share
-    changes: dict[str, Any] = {"replica_id": (*entry.replica_id[:2], int(not holding.speaks))}
-    if isinstance(entry, ShardedTensor):
-        changes["dtype"] = torch.float32
-    if stop - start == record.numel:
-        return {"0": {name: replace(entry, key=keys[name], data=data, **changes) for name, data in tensors.items()}}
-
-    parts = row_fragments(record.shape[0], owned.topology.dp_group(record).size())
-    rows, width, axis = record.shape[0] // parts, record.numel // record.shape[0], entry.prepend_axis_num
-    changes["local_shape"] = (rows, *record.shape[1:])
-    changes["axis_fragmentations"] = _with(entry.axis_fragmentations, axis, entry.axis_fragmentations[axis] * parts)
-    fragments = {}
-    for index, element in enumerate(range(start, stop, rows * width)):
-        changes["global_offset"] = _with(entry.global_offset, axis, entry.global_offset[axis] + element // width)
-        fragments[str(element)] = {
-            name: replace(entry, key=keys[name], data=data.narrow(0, index * rows, rows), **changes)
-            for name, data in tensors.items()
-        }
-    return fragments
-
-
-def _with(values: tuple[int, ...], index: int, value: int) -> tuple[int, ...]:
-    return (*values[:index], value, *values[index + 1 :])
-
-
-def _global_shape(entry: Any) -> list[int] | None:
-    """Only of a tensor whose shape may change between save and load."""
-    return list(entry.global_shape) if getattr(entry, "allow_shape_mismatch", False) else None
-
-
-def _sum(counters: list[Counter[tuple[str, str]]]) -> Counter[tuple[str, str]]:
-    total: Counter[tuple[str, str]] = Counter()
-    for counter in counters:
-        total.update(counter)  # `+` would drop sums that are zero or negative
-    return total
+def _totals(version: int, sums: Sums) -> dict[tuple[str, str], int]:
+    """Over all ranks."""
+    everyone: Sums = defaultdict(list)
+    for each in gather({key: sum(parts) for key, parts in sums.items()}):
+        for key, part in each.items():
+            everyone[key].append(part)
+    return {key: checksums.total(version, parts) for key, parts in everyone.items()}

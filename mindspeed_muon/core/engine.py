@@ -1,0 +1,103 @@
+"""One step of one rule, on what this rank holds. The Megatron optimizer and the stand-alone classes both call it."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mindspeed_muon.core.device import fp32_products
+from mindspeed_muon.core.exchange import RoundExchange
+from mindspeed_muon.core.plan.batching import Method
+from mindspeed_muon.core.plan.records import Record
+from mindspeed_muon.core.rules import ElementwiseRule, Muon, Rates, Rule
+from mindspeed_muon.core.state import MASTER, State, all_opened, opened
+from mindspeed_muon.core.views import BatchViews, FlatViews, Views
+
+Iteration = Callable[..., Tensor]  # as NewtonSchulz.__call__
+
+
+class Engine:
+    """For parameters that share a rule and a tensor-parallel group. It keeps the plan of their step, and no tensor."""
+
+    def __init__(self, rule: Rule, records: Sequence[Record], tp_group: dist.ProcessGroup | None = None) -> None:
+        self.rule, self._records, self._tp_group = rule, records, tp_group
+        if isinstance(rule, Muon):
+            tp_rank = tp_group.rank() if tp_group else 0
+            self._rounds = [
+                ([BatchViews(batch, records, tp_rank) for batch in batches], rule.messages(batches))
+                for batches in rule.batcher.rounds(records)
+            ]
+
+    def new_states(self, weights: Sequence[Tensor]) -> list[State]:
+        pairs = zip(weights, self._records, strict=True)
+        return [State(weight, {}).prepare(self.rule.moment_shapes(record, weight.shape)) for weight, record in pairs]
+
+    @torch.no_grad()
+    def step(
+        self, states: Sequence[State], gradients: Sequence[Tensor], rates: Rates, iteration: Iteration | None = None
+    ) -> None:
+        """`iteration` stands in for the rule's Newton-Schulz, for a caller who wants to look at its results."""
+        if isinstance(self.rule, Muon):
+            with fp32_products(gradients[0].device.type, self.rule.batcher.iteration.allow_tf32):
+                self._step_matrices(self.rule, states, gradients, rates, iteration or self.rule.batcher.iteration)
+        else:
+            assert isinstance(self.rule, ElementwiseRule)
+            self._step_elements(self.rule, states, gradients, rates)
+
+    def _step_elements(
+        self, rule: ElementwiseRule, states: Sequence[State], gradients: Sequence[Tensor], rates: Rates
+    ) -> None:
+        for portion in FlatViews.portions([state.weight.numel() for state in states], rule.portion_elements):
+            with all_opened(states, (MASTER, *rule.moments), portion) as tensors:
+                steps = [states[index].steps + 1 for index in portion.parameters]
+                rule.update(tensors.pop(MASTER), _gradients(portion, gradients, states), tensors, rates, steps)
+
+    def _step_matrices(
+        self, rule: Muon, states: Sequence[State], gradients: Sequence[Tensor], rates: Rates, iteration: Iteration
+    ) -> None:
+        for batches, messages in self._rounds:
+            peers = RoundExchange(messages, self._tp_group) if messages and self._tp_group else None
+
+            # 1. Each gradient moves its moments, which give a direction.
+            directions = []
+            for batch in batches:
+                with all_opened(states, rule.moments, batch) as moments:
+                    directions.append(rule.direction(batch, moments, _gradients(batch, gradients, states), rates))
+                del moments
+
+            # 2. Each direction is orthogonalised, as a whole matrix.
+            updates = _orthogonalize(batches, directions, iteration, peers)
+            del directions
+
+            # 3. Each update is normalised, and applied to its masters.
+            for batch, update in zip(batches, updates, strict=True):
+                rule.normalize(batch, update, self._records, states, rates, peers)
+                with opened(states, MASTER, batch) as masters:
+                    rule.apply(batch, masters, update, rates)
+            del updates, update, masters  # or two rounds' scratch would be held at once
+
+
+def _gradients(views: Views, gradients: Sequence[Tensor], states: Sequence[State]) -> list[Tensor]:
+    parts = views.of([gradients[index].contiguous() for index in views.parameters])
+    return [part.to(states[index].dtype) for part, index in zip(parts, views.parameters, strict=True)]
+
+
+def _orthogonalize(
+    batches: Sequence[BatchViews], stacks: list[Tensor], iteration: Iteration, peers: RoundExchange | None
+) -> list[Tensor]:
+    """This rank's shard of the result for each stack of one round, in the stack's dtype. The stacks are scratch."""
+    kind, stack = batches[0].kind, stacks[0]
+    if peers is None or kind.method is Method.SHARED:
+        result = iteration(stack, peers, kind.sharded_axis)
+        return [result if result.dtype == stack.dtype else stack.copy_(result)]
+
+    # Both ways go in fp32, the only dtype that Ascend documents for all-to-all.
+    shards = peers.all_to_all(stacks)
+    if peers.rank < len(batches):
+        kind, count = batches[peers.rank].kind, len(stacks[peers.rank])
+        # Shards of a fused weight interleave in the real matrix, but the result does not depend on that order.
+        axis = 1 + kind.sharded_axis
+        shards = [torch.cat([shard.view(count, *kind.shard_shape(rank)) for rank, shard in enumerate(shards)], axis)]
+        shards = shards[0].copy_(iteration(shards[0])).split(kind.tp_sizes, axis)
+    return [flat.view(batch.shape) for flat, batch in zip(peers.all_to_all(shards), batches, strict=False)]

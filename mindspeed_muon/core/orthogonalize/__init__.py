@@ -1,0 +1,1 @@
+"""Newton-Schulz: the iteration, its tables and its symmetric products."""

@@ -1,0 +1,112 @@
+"""NorMuon: Muon, whose orthogonalised update O is then evened out over the neurons.
+
+v = β₂ v + (1 - β₂) mean(O²), with one value for each neuron
+O = O / sqrt(v), scaled back to the Frobenius norm that it had
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mindspeed_muon.core.orthogonalize.newton_schulz import Peers
+from mindspeed_muon.core.plan.batching import MatrixKind
+from mindspeed_muon.core.plan.records import Blocks, Record
+from mindspeed_muon.core.rules.base import Rates
+from mindspeed_muon.core.rules.muon import Muon
+from mindspeed_muon.core.state import State, opened
+from mindspeed_muon.core.views import BatchViews
+
+NEURON_MOMENT = "neuron_moment"
+
+
+@dataclass(frozen=True)
+class NorMuon(Muon):
+    name = "NorMuon"
+
+    neuron_axis: int | None = None  # as a matrix lies in memory; by default its long axis, or the outputs of a square
+
+    def normalize(
+        self,
+        batch: BatchViews,
+        update: Tensor,
+        records: Sequence[Record],
+        states: Sequence[State],
+        rates: Rates,
+        peers: Peers | None,
+    ) -> None:
+        across = 1 - self._axis(batch.kind)
+        neurons_are_cut = across == batch.kind.sharded_axis
+        means = update.square().sum(1 + across, keepdim=True).div_(batch.kind.shape[across])
+        if peers and neurons_are_cut:
+            peers.sum(means)
+        with opened(states, NEURON_MOMENT, _NeuronViews(self, batch, records)) as parts:
+            moment = torch.cat(parts).mul_(rates.beta2).add_(means * (1 - rates.beta2))
+            torch._foreach_copy_(parts, moment.split(batch.sizes))
+        factors = moment.clamp(min=1e-10).rsqrt()
+        totals = torch.stack([means, means * factors.square()]).sum((2, 3), keepdim=True)
+        if peers and not neurons_are_cut:
+            peers.sum(totals)
+        update.mul_(factors * (totals[0] / totals[1].clamp(min=1e-30)).sqrt())
+
+    def summed_sizes(self, kind: MatrixKind) -> list[int]:
+        return [2 if self._axis(kind) == kind.sharded_axis else kind.shape[self._axis(kind)]]
+
+    def moment_shapes(self, record: Record, shard_shape: Sequence[int]) -> dict[str, tuple[int, ...]]:
+        neurons = sum(map(math.prod, self._neuron_shapes(record)))
+        return {**super().moment_shapes(record, shard_shape), NEURON_MOMENT: (neurons,)}
+
+    def spread(self, record: Record, name: str, moment: Tensor) -> Tensor:
+        if name != NEURON_MOMENT:
+            return moment
+        spread = torch.empty(record.shape, dtype=moment.dtype, device="cpu")
+        for repeated, values in self._pairs(record, spread, moment.cpu()):
+            repeated.copy_(values)
+        return spread
+
+    def collect(self, record: Record, name: str, spread: Tensor) -> Tensor:
+        if name != NEURON_MOMENT:
+            return spread
+        moment = spread.new_zeros(self.moment_shapes(record, record.shape)[name])
+        for repeated, values in self._pairs(record, spread, moment):
+            across = [axis for axis in range(values.ndim) if values.shape[axis] == 1]
+            values.copy_(repeated.amax(across, keepdim=True))  # unlike a mean, it gives equal values back exactly
+        return moment
+
+    def by_blocks(self, record: Record, moment: Tensor) -> dict[Blocks, Tensor]:
+        """The moment has the values of the record's blocks one after another."""
+        shapes = self._neuron_shapes(record)
+        parts = moment.view(-1).split([math.prod(shape) for shape in shapes])
+        return {blocks: part.view(shape) for blocks, part, shape in zip(record.blocks, parts, shapes, strict=True)}
+
+    def _axis(self, kind: MatrixKind) -> int:
+        return int((kind.outputs < kind.inputs) != kind.input_first) if self.neuron_axis is None else self.neuron_axis
+
+    def _neuron_shapes(self, record: Record) -> list[tuple[int, int, int]]:
+        shapes = []
+        for blocks in record.blocks:
+            rows, columns = (blocks.inputs, blocks.outputs) if blocks.input_first else (blocks.outputs, blocks.inputs)
+            by_column = self._axis(self.batcher.kind(blocks, record.tp_axis))
+            shapes.append((blocks.count, 1, columns) if by_column else (blocks.count, rows, 1))
+        return shapes
+
+    def _pairs(self, record: Record, spread: Tensor, moment: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        for blocks, values in self.by_blocks(record, moment).items():
+            repeated = blocks.view(spread)
+            if repeated.ndim == 4:
+                values = values.unflatten(1, (1, 1) if values.shape[1] == 1 else repeated.shape[1:3])
+            if repeated.numel():
+                yield repeated, values
+
+
+class _NeuronViews:
+    def __init__(self, rule: NorMuon, batch: BatchViews, records: Sequence[Record]) -> None:
+        self.parameters, self._rule, self._ranges, self._records = batch.parameters, rule, batch.ranges, records
+
+    def of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [
+            self._rule.by_blocks(self._records[index], moment)[blocks].narrow(0, first, size)
+            for (index, blocks, first, size), moment in zip(self._ranges, tensors, strict=True)
+        ]

@@ -1,0 +1,73 @@
+"""Where the part of the state that the engine works on at one time lies in the parameters."""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from mindspeed_muon.core.plan.batching import Batch
+from mindspeed_muon.core.plan.records import Record
+
+
+class Views(Protocol):
+    parameters: list[int]  # the parameter that each view comes from
+
+    def of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """`tensors` has one for each of `parameters`, in the shape of this rank's shard."""
+
+
+class BatchViews:
+    """The matrices of one batch: in their parameters, and in the stack that is made of them."""
+
+    def __init__(self, batch: Batch, records: Sequence[Record], tp_rank: int) -> None:
+        self.kind, self.ranges = batch.kind, batch.ranges
+        self.parameters = [matrices.parameter for matrices in batch.ranges]
+        self.sizes = [matrices.size for matrices in batch.ranges]
+        self.shape = (batch.size, *batch.kind.shard_shape(tp_rank))
+        # Parameters that are the matrices themselves need no views, which would cost calls for each of them.
+        self._plain = all(records[index].shape == self.shape[1:] for index in self.parameters)
+
+    def of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if self._plain:
+            return list(tensors)
+        return [m.blocks.view(t).narrow(0, m.first, m.size) for m, t in zip(self.ranges, tensors, strict=True)]
+
+    def slots(self, stack: Tensor) -> list[Tensor]:
+        """The stack, cut to match the views."""
+        if self._plain:
+            return list(stack.unbind())
+        pairs = zip(stack.split(self.sizes), self.ranges, strict=True)
+        return [slot.unflatten(1, (m.blocks.runs, -1)) if m.blocks.runs > 1 else slot for slot, m in pairs]
+
+    def stack(self, views: list[Tensor]) -> Tensor:
+        stack = torch.empty(self.shape, dtype=views[0].dtype, device=views[0].device)
+        torch._foreach_copy_(self.slots(stack), views)
+        return stack
+
+
+class FlatViews:
+    """Whole shards or runs of their elements, for a rule that goes element by element."""
+
+    def __init__(self, parameters: Sequence[int] = ()) -> None:
+        self.parameters = list(parameters)
+        self._runs: list[slice | None] = [None] * len(parameters)
+
+    @classmethod
+    def portions(cls, sizes: Sequence[int], most_elements: int | None) -> Iterator["FlatViews"]:
+        most = most_elements or sum(sizes)
+        portion, held = cls(), 0
+        for index, size in enumerate(sizes):
+            for start in range(0, size, most):
+                taken = min(most, size - start)
+                if held + taken > most:
+                    yield portion
+                    portion, held = cls(), 0
+                portion.parameters.append(index)
+                portion._runs.append(None if taken == size else slice(start, start + taken))
+                held += taken
+        if held:
+            yield portion
+
+    def of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [t if run is None else t.view(-1)[run] for t, run in zip(tensors, self._runs, strict=True)]

@@ -1,0 +1,21 @@
+"""All that differs by host: Megatron's releases, with MindSpeed laid over them. Importing this imports no host."""
+
+import importlib
+import sys
+from functools import cache
+from typing import Any
+
+from mindspeed_muon.hosts import releases
+
+
+def current() -> Any:
+    """The host of this process, as a `hosts.megatron.Megatron`."""
+    overlays = {"mindspeed.megatron_adaptor": "mindspeed.MindSpeed"}
+    return _host(next((name for adaptor, name in overlays.items() if adaptor in sys.modules), "megatron.Megatron"))
+
+
+@cache
+def _host(name: str) -> Any:
+    release = releases.require_supported()  # first, or a wrong one would fail on some import with no hint why
+    module, _, kind = name.partition(".")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), kind)(release)

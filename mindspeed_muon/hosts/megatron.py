@@ -1,0 +1,211 @@
+"""Megatron-LM, 0.12 to 0.21. Each place where a release differs from the one before names that release."""
+
+import copy
+import importlib
+import shutil
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import megatron.core.optimizer
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.core.agreement import failing_together
+from mindspeed_muon.core.device import setting
+from mindspeed_muon.hosts import releases, settings
+from mindspeed_muon.hosts.adam import HostAdamW
+from mindspeed_muon.hosts.other_muons import MegatronsMuon, MindSpeedsMuon
+from mindspeed_muon.hosts.refusals import refuse_unsupported
+from mindspeed_muon.mcore.build import build
+from mindspeed_muon.mcore.checkpoint import directory
+from mindspeed_muon.mcore.layouts import Layouts
+from mindspeed_muon.mcore.optimizer import MuonOptimizer
+from mindspeed_muon.mcore.placed import PlacedParameter
+from mindspeed_muon.mcore.topology import Topology
+from mindspeed_muon.torch_compatibility import mend_distributed_save
+
+Condition = Callable[[str, Tensor], bool]
+
+
+class Megatron:
+    layouts = Layouts()
+    # Where the functions of the training loop that Muon wraps are defined.
+    training, checkpointing = "megatron.training.training", "megatron.training.checkpointing"
+
+    def __init__(self, release: int) -> None:
+        self.release = release
+        self.scheduler_applies_lr_mult = release < 16
+        self.tracker_opener = "open_file" if 13 <= release < 19 else "open"
+        self._is_proven = release <= releases.NEWEST
+
+    @property
+    def factory_arguments(self) -> list[str]:
+        """The names of what `get_megatron_optimizer` takes after `config`, in order."""
+        if self.release >= 16:
+            rest = ["pg_collection", "dump_param_to_param_group_map", "param_group_process_group"]
+            return ["model_chunks", "config_overrides", "use_gloo_process_groups", *rest]
+        groups = ["pg_collection"] if self.release == 15 else ["grad_comm_pgs", "model_comm_pgs"]
+        rest = ["lr_mult", "use_gloo_process_groups", "default_skip_embedding_weight_decay", *groups]
+        return ["model_chunks", "no_weight_decay_cond", "scale_lr_cond", *rest]
+
+    def build_optimizer(
+        self,
+        config: Any,
+        model_chunks: Sequence[Any],
+        muon: MuonConfig | None,
+        *,
+        no_weight_decay_cond: Condition | None = None,
+        scale_lr_cond: Condition | None = None,
+        lr_mult: float = 1.0,
+        default_skip_embedding_weight_decay: bool = False,
+        config_overrides: Any = None,
+        use_gloo_process_groups: bool = True,  # Muon never uses them
+        pg_collection: Any = None,
+        grad_comm_pgs: Any = None,
+        model_comm_pgs: Any = None,
+        param_group_process_group: dist.ProcessGroup | None = None,
+        **others: Any,
+    ) -> MuonOptimizer:
+        """It takes, by name, what any release's `get_megatron_optimizer` takes."""
+        self._prove_newer_release()
+        with failing_together(ValueError):
+            for name in filter(others.get, others):
+                raise ValueError(f"get_megatron_optimizer was given {name}, which Muon would not read; remove it")
+            if param_group_process_group is not None and param_group_process_group.size() != dist.get_world_size():
+                raise ValueError("param_group_process_group: Muon trains one model on all ranks; remove it")
+            if muon is not None:
+                settings.require_agreement(muon, config)
+            muon = muon or settings.config_from(config)
+            topology = self._topology(model_chunks[0], pg_collection, grad_comm_pgs, model_comm_pgs)
+        if config_overrides is None and no_weight_decay_cond is None and self.release >= 16:
+            config_overrides = megatron.core.optimizer.get_standard_config_overrides(config)
+
+        def overrides(placed: PlacedParameter) -> dict[str, Any]:
+            name, tensor, asked = placed.host_name, placed.tensor, {}
+            if no_weight_decay_cond is not None:
+                asked["wd_mult"] = float(not no_weight_decay_cond(name, tensor))
+            elif config_overrides is None:
+                skipped = default_skip_embedding_weight_decay and "embedding" in name
+                asked["wd_mult"] = float(tensor.ndim != 1 and not name.endswith(".bias") and not skipped)
+            if scale_lr_cond is not None and scale_lr_cond(name, tensor):
+                asked["lr_mult"] = lr_mult
+            if config_overrides:
+                matching = [override for key, override in config_overrides.items() if key.matches(tensor, name)]
+                asked |= megatron.core.optimizer.combine_param_group_overrides(matching)
+            return asked
+
+        return build(self, config, model_chunks, muon, topology, overrides)
+
+    def _topology(self, chunk: Any, *given: Any) -> Topology:
+        """Each group from the factory's arguments, else from the model, else from the global state."""
+        model = chunk
+        while hasattr(model, "module"):
+            model = model.module
+        of_ddp = SimpleNamespace(
+            **{k.removesuffix("_group"): v for k, v in vars(chunk).items() if k.endswith("_group")}
+        )
+        sources = (*given, of_ddp, getattr(model, "pg_collection", None), getattr(model, "model_comm_pgs", None))
+
+        def group(name: str, default: Callable[[], Any]) -> Any:
+            found = next(filter(None, (vars(source).get(name) for source in sources if source)), None) or default()
+            return found[0] if isinstance(found, list) else found  # an encoder gives a rank several pipeline groups
+
+        topology = Topology(
+            dp=group("dp_cp", lambda: parallel_state.get_data_parallel_group(with_context_parallel=True)),
+            expert_dp=group("expt_dp", parallel_state.get_expert_data_parallel_group),
+            tp=group("tp", parallel_state.get_tensor_model_parallel_group),
+            expert_tp=group("expt_tp", parallel_state.get_expert_tensor_parallel_group),
+            pp=group("pp", parallel_state.get_pipeline_model_parallel_group),
+            ep=group("ep", parallel_state.get_expert_model_parallel_group),
+            cp_size=group("cp", parallel_state.get_context_parallel_group).size(),
+        )
+        if any(given) and topology.dp.size() * topology.tp.size() * topology.pp.size() != dist.get_world_size():
+            raise ValueError("the process groups cover only some ranks, and Muon trains one model on all of them")
+        return topology
+
+    def _prove_newer_release(self) -> None:
+        if not self._is_proven:
+            self._is_proven = True  # the behaviours build optimizers too
+            if dist.get_rank() == 0:
+                warnings.warn(
+                    f"this Megatron is newer than 0.{releases.NEWEST}, the last that mindspeed_muon was tested on; "
+                    "the run starts only if the host behaves as that one does",
+                    stacklevel=2,
+                )
+            importlib.import_module("mindspeed_muon.hosts.behaviours").require_all(self)
+
+    def check(self, muon: MuonConfig, *configs: object) -> None:
+        refuse_unsupported(muon, *configs)
+
+    def adam(self, config: Any) -> HostAdamW:
+        """Looked up late, after any patching. CPU mode's own is there for the host's sake, and is not fused."""
+        adam = megatron.core.optimizer.Adam
+        return HostAdamW(torch.optim.AdamW if adam.__module__.startswith("mindspeed_muon") else adam, lambda n, _: n)
+
+    def prepare_sharded_save(self) -> None:
+        mend_distributed_save()
+
+    def other_muon(self, checkpoint: dict[str, Any]) -> MegatronsMuon | None:
+        args = checkpoint.get("args")
+        if not settings.is_selected(args):
+            return None
+        is_from_0_16 = hasattr(args, "dump_param_to_param_group_map")
+        return MegatronsMuon(checkpoint) if is_from_0_16 else MindSpeedsMuon(checkpoint)
+
+    # What follows is for the training loop, `megatron.training`.
+
+    @property
+    def globals(self) -> Any:
+        return importlib.import_module("megatron.training.global_vars")
+
+    def checkpoint_options(self) -> Any:
+        """What the host's save and load read `save`, `load`, `async_save`, `ckpt_format` and `ckpt_step` from."""
+        return self.globals.get_run_config().checkpoint if self.release >= 21 else self.globals.get_args()
+
+    def saves_optimizer(self) -> bool:
+        options = self.checkpoint_options()
+        return bool(options.save_optim if self.release >= 21 else not options.no_save_optim)
+
+    def loads_optimizer(self) -> bool:
+        options = self.checkpoint_options()
+        return bool(options.load_optim if self.release >= 21 else not options.no_load_optim) and not options.finetune
+
+    def protect_tracker(self) -> None:
+        """From now on the host replaces its tracker files in one step. It lasts: an asynchronous save writes late."""
+        module: Any = importlib.import_module(self.checkpointing)
+        holder, name = module.maybe_msc if self.release >= 19 else module, self.tracker_opener
+        setattr(holder, name, directory.opening_tracker_atomically(getattr(holder, name, open)))
+        if hasattr(module, "get_checkpoint_train_state_filename"):  # a second tracker, which it copies into place
+            module.shutil = SimpleNamespace(**{**vars(shutil), "copy": directory.copy_atomically})
+
+    @contextmanager
+    def as_if_distributed(self, args: Any) -> Iterator[None]:
+        """For a question that the host answers by looking for its distributed optimizer."""
+        with ExitStack() as stack:
+            for options in [args, *([self.globals.get_run_config().optimizer] if self.release >= 21 else [])]:
+                stack.enter_context(setting(options, "use_distributed_optimizer", True))
+            yield
+
+    def further_patches(self) -> dict[str, Callable[..., Any]]:
+        return (
+            {"megatron.core.optimizer.OptimizerConfig.validate_run": validate_run_wrapper} if self.release >= 21 else {}
+        )
+
+
+def validate_run_wrapper(host_validate: Callable[..., Any]) -> Callable[..., Any]:
+    """From 0.21 the config objects validate too, and so must see the distributed Adam as well."""
+
+    def validate_run(config: Any, *args: Any, **kwargs: Any) -> Any:
+        if settings.is_selected(config):
+            config = copy.copy(config)
+            config.use_distributed_optimizer = config.overlap_param_gather or settings.is_layer_wise(config)
+            config.optimizer, config.use_layer_wise_distributed_optimizer = "adam", False
+        return host_validate(config, *args, **kwargs)
+
+    return validate_run

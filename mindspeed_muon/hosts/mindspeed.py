@@ -1,0 +1,38 @@
+"""MindSpeed, laid over whichever Megatron it patches."""
+
+import sys
+from typing import Any
+
+import megatron.core.optimizer
+import torch
+from torch import Tensor
+
+from mindspeed_muon.core.plan.records import Blocks
+from mindspeed_muon.hosts.adam import HostAdamW
+from mindspeed_muon.hosts.megatron import Megatron
+from mindspeed_muon.mcore.layouts import Layouts
+from mindspeed_muon.mcore.placed import PlacedParameter
+
+
+class MindSpeedLayouts(Layouts):
+    def matrices(self, placed: PlacedParameter) -> Blocks:
+        # --te-gmm-mode performance allocates [experts, outputs, inputs], and views that memory inputs first.
+        if len(placed.shape) == 3 and any("PerformanceGroupedLinear" in c.__name__ for c in type(placed.module).mro()):
+            return self.experts_input_first(placed, placed.shape[0])
+        return super().matrices(placed)
+
+
+class MindSpeed(Megatron):
+    layouts = MindSpeedLayouts()
+
+    def adam(self, config: Any) -> HostAdamW:
+        adam = megatron.core.optimizer.Adam
+        if not adam.__module__.startswith(("mindspeed.", "mindspeed_llm.")):
+            return super().adam(config)
+        # Up to 26.0.0 it counts in a tensor on the device. Later it takes a number, and would wait for a tensor.
+        takes_numbers = hasattr(sys.modules[adam.__module__], "_to_step_int")
+        return HostAdamW(adam, (lambda steps, _: steps) if takes_numbers else _on_device)
+
+
+def _on_device(steps: int, like: Tensor) -> Tensor:
+    return like.new_full((), steps, dtype=torch.int64)

@@ -1,0 +1,192 @@
+"""Options of the host that Muon cannot honour. Both the feature and `build_optimizer` refuse them from here."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.hosts import releases
+
+_NO_FSDP = "Muon does not work with FSDP; use --use-distributed-optimizer to shard its state"
+
+# These raise AssertionError, as they do in MindSpeed's own Muon.
+_ASSERTED = {
+    "fp16": "--fp16: Muon does not support fp16; use --bf16 or fp32",
+    "use_custom_fsdp": f"--use-custom-fsdp: {_NO_FSDP}",
+    "use_megatron_fsdp": f"--use-megatron-fsdp: {_NO_FSDP}",
+    "use_torch_fsdp2": f"--use-torch-fsdp2: {_NO_FSDP}",
+}
+
+_REFUSED = {
+    "fp8_param_gather": "--fp8-param-gather: Muon broadcasts bf16 or fp32 weights; remove it (fp8 compute can stay)",
+    "optimizer_cpu_offload": "--optimizer-cpu-offload: Muon keeps its state on the device; "
+    "remove it, and use --use-distributed-optimizer to shard the state",
+    "use_precision_aware_optimizer": "--use-precision-aware-optimizer: Muon keeps masters and state in fp32; remove it",
+    "ddp_pad_buckets_for_high_nccl_busbw": "--ddp-pad-buckets-for-high-nccl-busbw: "
+    "Muon does not cut buckets into equal shards, so there is nothing to pad; remove it",
+    "use_legacy_models": "--use-legacy-models: Muon knows the weight layouts of megatron.core models only; remove it",
+    "yaml_cfg": "--yaml-cfg: Megatron drops Muon's flags when it reads a YAML file; pass the settings as flags",
+    "fp4_param_gather": "--fp4-param-gather: Muon keeps bf16 or fp32 weights; remove it (fp4 compute can stay)",
+    "reuse_grad_buf_for_mxfp8_param_ag": "--reuse-grad-buf-for-mxfp8-param-ag: Muon keeps no fp8 weights; remove it",
+    "moe_single_grouped_weight": "--moe-single-grouped-weight: Muon cannot see into a GroupedTensor; remove it",
+    "optimizer_cuda_graph": "--optimizer-cuda-graph: a step of Muon reads the gradient norm on the host; remove it",
+    "embedding_min_norm": "--embedding-min-norm: Muon does not bound the embeddings' norms; remove it",
+    "dsa_indexer_clip_grad": "--dsa-indexer-clip-grad: Muon clips the indexer with the rest; remove it",
+    "dump_param_to_param_group_map": "--dump-param-to-param-group-map: Muon's groups are its own; remove it",
+}
+
+# These shape the host's own reduction of gradients, which a reduction to owners does not go through.
+_NOT_TO_OWNERS = {
+    "reduce_scatter_with_fp32_accumulation": "--ddp-reduce-scatter-with-fp32-accumulation",
+    "param_name_patterns_for_fp32_local_accumulation": "--ddp-param-name-patterns-for-fp32-local-accumulation",
+    "grad_buffer_offload": "--grad-buffer-offload",
+}
+_WRITES_EVERY_TP_RANK = 18
+
+# MindSpeed's features, by what stands in their way.
+MINDSPEED_REFUSALS = {
+    "works on the inside of Megatron's own optimizers": (
+        "reuse_fp32_param",
+        "quant_states",
+        "quant_grads",
+        "swap_optimizer",
+        "virtual_optimizer",
+        "compress_optimizer",
+        "fp8_reuse_quantized_weight",
+        "enable_expert_placement",
+        "ttp_enabled",
+    ),
+    "rearranges the buffers and hooks through which Muon communicates": (
+        "param_and_grad_buffer_pad",
+        "reset_bucket_group_order",
+        "layerzero",
+        "moe_fb_overlap",
+        "smart_swap",
+    ),
+    "shards or copies weights in a way that Muon cannot see": (
+        "tp_2d",
+        "unaligned_linear",
+        "moe_tp_extend_ep",
+        "balanced_moe_experts",
+        "schedules_method",
+        "dist_train",
+    ),
+    "replaces the host's set-up or saving, which Muon relies on": ("auto_settings", "qad_enable", "ckpt_acceleration"),
+}
+
+_ADAM_DEFAULTS = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_eps": 1e-8}
+
+
+def refuse_unsupported(muon: MuonConfig, *sources: object) -> None:
+    """`sources` are Megatron's arguments or configs. Under MindSpeed they may lack fields or hold raw strings."""
+
+    def option(name: str) -> object:
+        return next(filter(None, (getattr(source, name, None) for source in sources)), None)
+
+    def size(name: str) -> int:
+        return int(str(option(name) or 1))
+
+    for error_type, messages in ((AssertionError, _ASSERTED), (ValueError, _REFUSED)):
+        for name, message in messages.items():
+            if option(name):
+                raise error_type(message)
+    for reason, names in MINDSPEED_REFUSALS.items():
+        for name in filter(option, names):
+            raise ValueError(f"{_flag(name)} {reason}; remove it, or use --optimizer adam")
+    if option("optimizer_selection") == "fused_ema_adamw":
+        raise ValueError("--optimizer-selection fused_ema_adamw would average no matrix under Muon; use fused_adamw")
+    if option("overlap_param_gather"):
+        if not muon.layer_wise:
+            raise AssertionError("--overlap-param-gather needs layer-wise Muon; add --use-distributed-optimizer")
+        if not option("overlap_grad_reduce"):
+            raise AssertionError("--overlap-param-gather needs --overlap-grad-reduce; add it")
+        if option("external_cuda_graph") or option("cuda_graph_impl") in ("transformer_engine", "full_iteration"):
+            raise ValueError(
+                "--external-cuda-graph, or this --cuda-graph-impl, skips the forward hooks that Muon's "
+                "--overlap-param-gather needs; remove one"
+            )
+    for name, its_flag in _NOT_TO_OWNERS.items():
+        if muon.layer_wise and (option(name) or option(f"ddp_{name}")):
+            raise ValueError(f"{its_flag}: Muon reduces each gradient to its owner, past that code; remove it")
+    if any(getattr(source, "decoupled_weight_decay", True) is False for source in sources):
+        raise ValueError("decoupled_weight_decay=False: Muon's weight decay is always decoupled; leave it True")
+    for name in ("gtp_weight_remat_size", "expert_gtp_weight_remat_size"):
+        if size(name) > 1:
+            raise ValueError(f"{name} {size(name)} (GTP) shards weights in a way that Muon cannot see; remove it")
+    for name in ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"):
+        if muon.split_glu and option(name):
+            raise ValueError(f"--muon-split-glu needs gate and up apart, which {_flag(name)} interleaves; remove one")
+    if muon.qk_clip and any(hasattr(s, "kv_channels") and not hasattr(s, "save") and _hosts_clip(s) for s in sources):
+        raise ValueError(
+            "qk_clip is set for Muon and in the TransformerConfig, so it would run twice; unset the second"
+        )
+    if (instances := size("num_distributed_optimizer_instances")) > 1:
+        raise ValueError(
+            f"--num-distributed-optimizer-instances {instances}: Muon keeps one copy of its state over all "
+            "data-parallel ranks; remove it"
+        )
+    if option("non_persistent_ckpt_type") == "local":
+        raise ValueError("--non-persistent-ckpt-type local: Muon saves to a shared directory only; use global")
+    if muon.qk_clip and option("reset_attention_mask"):
+        raise ValueError(
+            "--qk-clip takes its maximum under the causal mask, not that of --reset-attention-mask; "
+            "remove one, or pack the sequences"
+        )
+    has_writers = any(hasattr(source, "tensorboard_dir") for source in sources)
+    if muon.log_interval and has_writers and not (option("tensorboard_dir") or option("wandb_project")):
+        raise ValueError("--muon-log-interval has nowhere to write; add --tensorboard-dir or --wandb-project")
+    if (option("save") or option("load")) and option("ckpt_format") not in (None, "torch", "torch_dist"):
+        raise ValueError(f"--ckpt-format {option('ckpt_format')}: Muon's state has no such format; use torch_dist")
+    if option("save"):
+        require_writable(str(option("save")))
+    if option("save") and option("ckpt_format") == "torch" and option("num_experts"):
+        _check_expert_files(
+            *(size(f"{name}_parallel_size") for name in ("tensor_model", "expert_tensor", "expert_model"))
+        )
+    for name, default in _ADAM_DEFAULTS.items():
+        if muon.scalar_optimizer == "lion" and float(str(option(name) or default)) != default:
+            raise ValueError(
+                f"{_flag(name)} has no effect with --muon-scalar-optimizer lion; "
+                "remove it, and see --lion-beta1 and --lion-beta2"
+            )
+
+
+def require_writable(root: str) -> None:
+    """At start-up, and not at the first save. It makes no folder."""
+    if "://" in root:
+        raise ValueError(f"--save: Muon saves to a file system, and {root} is an object store")
+    folder = Path(root).absolute()
+    try:
+        tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if os.path.lexists(path))).close()
+    except OSError as error:
+        raise ValueError(f"--save: cannot write to {root}: {error.strerror}") from error
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _hosts_clip(model_config: object) -> bool:
+    return releases.imported() >= releases.HAS_OWN_MUON and bool(getattr(model_config, "qk_clip", False))
+
+
+def _check_expert_files(tp: int, expert_tp: int, ep: int) -> None:
+    if tp % expert_tp:
+        raise ValueError(
+            f"--ckpt-format torch names its files by TP rank, so at --expert-tensor-parallel-size {expert_tp} "
+            "the shards of an expert would overwrite each other; use torch_dist"
+        )
+    if ep > 1 and expert_tp * ep < tp and releases.imported() < _WRITES_EVERY_TP_RANK:
+        raise ValueError(
+            f"--ckpt-format torch: this Megatron writes the files of {expert_tp * ep} of the {tp} TP ranks only, "
+            "because there are fewer expert shards than TP ranks; use torch_dist"
+        )
+
+
+def refuse_mindspeed_llm() -> None:
+    if "mindspeed_llm" in sys.modules:
+        raise ValueError(
+            "MindSpeed-LLM has a training loop and checkpoint code of its own, which would save stale weights and "
+            "incomplete state under mindspeed_muon; use Megatron's pretrain_gpt.py with MindSpeed, see docs/hosts.md"
+        )

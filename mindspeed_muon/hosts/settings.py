@@ -1,0 +1,111 @@
+"""Muon's settings as a host holds them: under its spellings, and out of sight of its own Muon where it has one."""
+
+import dataclasses
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mindspeed_muon.config import SETTINGS, MuonConfig, destination, flag
+from mindspeed_muon.hosts import releases
+
+OPTIMIZER_NAMES = ("muon", "dist_muon")
+
+# Further attributes that switch a setting on. The first two are ours: a host would act on the usual name.
+ALIASES = {
+    "layer_wise": "muon_layer_wise",
+    "qk_clip": "muon_qk_clip",
+    "nesterov": "muon_use_nesterov",
+    "split_per_head": "muon_split_qkv_per_head",
+    "split_mla": "muon_split_mla_qkv",
+}
+_SAME_UPDATE_AS_DUPLICATED = ("auto", "layer_sharded")
+# These tune the host's own Muon and leave its update as it is: each with its default, and what we do in its place.
+_HOSTS_TUNING = {
+    "muon_ns_batch_size": (1, "--muon-ns-batch-size becomes batches of --muon-scratch-mb"),
+    "muon_concurrent_groups": (True, "--muon-no-concurrent-groups is how our groups always run"),
+    "use_layer_wise_param_layout": (True, "--no-use-layer-wise-param-layout becomes our layout of the buckets"),
+    "layer_wise_param_layout": ("padded", "--layer-wise-param-layout becomes our layout of the buckets"),
+}
+_ACTS_ON_LAYER_WISE = 18
+_HIDDEN = "muon_hidden_from_validation"
+
+
+def is_selected(args: object) -> bool:
+    return getattr(args, "optimizer", None) in OPTIMIZER_NAMES
+
+
+def is_layer_wise(args: object) -> bool:
+    switches = ("use_distributed_optimizer", destination("layer_wise"), ALIASES["layer_wise"])
+    return getattr(args, "optimizer", None) == "dist_muon" or any(getattr(args, name, False) for name in switches)
+
+
+def config_from(*sources: object) -> MuonConfig:
+    """Read the settings off Megatron's `args` and configs. A later source wins, unless it only has its default."""
+    values: dict[str, Any] = {}
+    for source in sources:
+        for name, value in _settings_of(source):
+            is_unset = value == getattr(type(source), destination(name), object())
+            if not is_unset or values.get(name, getattr(MuonConfig, name)) in (getattr(MuonConfig, name), []):
+                values[name] = value
+    return MuonConfig(**{**values, "layer_wise": any(map(is_layer_wise, sources))})
+
+
+def require_agreement(muon: MuonConfig, config: object) -> None:
+    """A setting that was made on the host's config must not lose to a MuonConfig without a word."""
+    for name, value in _settings_of(config):
+        is_set = value != getattr(type(config), destination(name), getattr(MuonConfig, name))
+        if is_set and name != "layer_wise" and value != getattr(muon, name):
+            raise ValueError(
+                f"{name} is {value!r} in the OptimizerConfig and {getattr(muon, name)!r} in the MuonConfig"
+            )
+
+
+def _settings_of(source: object) -> Iterator[tuple[str, Any]]:
+    for name in SETTINGS:
+        if getattr(source, ALIASES.get(name, ""), False):
+            yield name, True
+        elif hasattr(source, destination(name)):
+            value = getattr(source, destination(name))
+            yield name, "duplicated" if name == "tp_mode" and value in _SAME_UPDATE_AS_DUPLICATED else value
+
+
+def take_over(args: Any, hosts_defaults: Mapping[str, Any]) -> list[str]:
+    """Before validation, on a host with a Muon of its own. Returns what a user of that Muon should be told."""
+    notes, typed = [], {word.partition("=")[0] for word in sys.argv}
+    for name, default in hosts_defaults.items():
+        ours = getattr(MuonConfig, name)
+        if getattr(args, destination(name), ours) == default != ours and flag(name) not in typed:
+            setattr(args, destination(name), ours)
+            notes.append(f"{flag(name)} is {ours}, not its default of {default}")
+    if getattr(args, "muon_tp_mode", None) in _SAME_UPDATE_AS_DUPLICATED:
+        notes.append(f"--muon-tp-mode {args.muon_tp_mode} becomes duplicated")
+        args.muon_tp_mode = "duplicated"
+    for name, (default, note) in _HOSTS_TUNING.items():
+        if getattr(args, name, default) != default:
+            setattr(args, name, default)
+            notes.append(note)
+    if getattr(args, "qk_clip", False):  # or the host would clip a second time
+        args.qk_clip, args.muon_qk_clip = False, True
+    return notes
+
+
+def hide_from_validation(args: Any) -> None:
+    """The host's checks must see its distributed Adam: they allow overlap with nothing else."""
+    if is_layer_wise(args):
+        args.use_distributed_optimizer = True
+    if releases.imported() >= releases.HAS_OWN_MUON and not dataclasses.is_dataclass(args):
+        args.optimizer = "adam"
+        setattr(args, _HIDDEN, True)
+
+
+def reveal(args: Any) -> None:
+    if vars(args).pop(_HIDDEN, False):
+        args.optimizer = "muon"
+
+
+def settle_layer_wise(args: Any) -> None:
+    """After validation: no distributed optimizer of the host's, and our own switch where the host leaves it alone."""
+    layer_wise = is_layer_wise(args)
+    args.use_distributed_optimizer = args.use_layer_wise_distributed_optimizer = False
+    hidden = releases.imported() >= _ACTS_ON_LAYER_WISE
+    setattr(args, ALIASES["layer_wise"] if hidden else destination("layer_wise"), layer_wise)

@@ -1,0 +1,89 @@
+"""An attention layer as QK-clip sees it: where its logits come from, and which rows of which weights make them."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from mindspeed_muon.core.attention_logits import Packing
+from mindspeed_muon.mcore.placed import own_linears
+
+
+class AttentionLayer:
+    """For Megatron's own layers. A host with others overrides these answers."""
+
+    def __init__(self, name: str, module: Any) -> None:
+        self.name, self.module, self.config = name, module, module.config
+        self.is_latent = bool(self.config.multi_latent_attention)
+
+    @property
+    def units(self) -> int:
+        """On this rank, of what is clipped as one: query groups, or with MLA heads."""
+        module = self.module
+        return int(
+            module.num_attention_heads_per_partition if self.is_latent else module.num_query_groups_per_partition
+        )
+
+    @property
+    def ranks_per_unit(self) -> int:
+        """With fewer query groups than TP ranks, several ranks share one."""
+        return 1 if self.is_latent else int(self.config.tensor_model_parallel_size // self.config.num_query_groups or 1)
+
+    def why_unmeasurable(self) -> str | None:
+        """What would make the maximum that we take differ from the one that attention sees."""
+        config = self.config
+        if self.module.attention_type != "self" or "causal" not in self.module.attn_mask_type.name:
+            return f"{self.name} is not causal self-attention"
+        switches = (getattr(config, name, False) for name in ("enable_cuda_graph", "external_cuda_graph"))
+        if any(switches) or getattr(config, "cuda_graph_impl", "none") != "none":
+            return "--enable-cuda-graph, --external-cuda-graph and --cuda-graph-impl replay attention without its hooks"
+        if getattr(config, "experimental_attention_variant", None) == "dsa":
+            return "sparse attention hides some of the pairs that we would count"
+        return None
+
+    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor, Packing | None]:
+        """From the arguments of core attention: Q and K as [tokens, batch, heads, size], and their packing."""
+        query, key, packed = args[0], args[1], kwargs.get("packed_seq_params")
+        if query.ndim == 3:
+            query, key = query.unsqueeze(1), key.unsqueeze(1)
+        if packed is None:
+            return query, key, None
+        padded, edges = getattr(packed, "cu_seqlens_q_padded", None), packed.cu_seqlens_q
+        return query, key, Packing((edges if padded is None else padded)[:-1], edges[1:] - edges[:-1])
+
+    def scale(self, head_size: int) -> float:
+        return float(getattr(self.module, "softmax_scale", None) or self.config.softmax_scale or head_size**-0.5)
+
+    def window(self) -> int | None:
+        """How far back a token sees."""
+        size, skipping = (self.config.window_size or (-1,))[0], getattr(self.config, "window_attn_skip_freq", None)
+        number = self.module.layer_number
+        is_full = skipping and (number % skipping == 0 if isinstance(skipping, int) else not skipping[number - 1])
+        return None if size < 0 or is_full else int(size)
+
+    def normalizes_heads(self) -> bool:
+        """A norm on Q or K undoes any scaling of their weights. MLA's norms come before its up-projections."""
+        norms = (getattr(self.module, name, None) for name in ("q_layernorm", "k_layernorm"))
+        return not self.is_latent and any(norm is not None and "Identity" not in type(norm).__name__ for norm in norms)
+
+    def exponents(self, alpha: float) -> dict[nn.Module, list[float]]:
+        """For each linear layer, the power of the shrinkage that each row of one unit takes."""
+        config, module = self.config, self.module
+        if self.is_latent:
+            # The rotary K is shared by all heads, so the rotary Q takes the whole of it.
+            query = module.linear_q_up_proj if config.q_lora_rank else module.linear_q_proj
+            return {
+                query: [alpha] * config.qk_head_dim + [1.0] * config.qk_pos_emb_head_dim,
+                module.linear_kv_up_proj: [1 - alpha] * config.qk_head_dim + [0.0] * config.v_head_dim,
+            }
+        size = config.kv_channels
+        queries = config.num_attention_heads // config.num_query_groups * size
+        gates = queries * getattr(config, "attention_output_gate", False)
+        return {module.linear_qkv: [alpha] * queries + [0.0] * gates + [1 - alpha] * size + [0.0] * size}
+
+
+def scaled_parameters(layer: nn.Module) -> list[nn.Parameter] | None:
+    """Those whose rows are the layer's outputs, inside any wrapper. None if an adapter adds to the outputs too."""
+    linears = [linear for _, linear in own_linears(layer)]
+    own = [p for linear in linears for name, p in linear.named_parameters(recurse=False) if name in ("weight", "bias")]
+    has_adapter = any(parameter.ndim > 1 and parameter not in set(own) for parameter in layer.parameters())
+    return own if len(linears) == 1 and own and not has_adapter else None

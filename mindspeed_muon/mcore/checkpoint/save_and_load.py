@@ -1,0 +1,115 @@
+"""Goes around a Megatron-style save or load, whether a launch script's or that of `train`.
+
+Such a function never tells the optimizer where the files are, so it is handed a proxy that has been told.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.checkpoint import CheckpointException
+
+from mindspeed_muon.core.agreement import failing_together
+from mindspeed_muon.mcore.checkpoint import directory, rank_files, sharded
+from mindspeed_muon.mcore.checkpoint.data_files import DataFiles, find_unreadable
+from mindspeed_muon.mcore.checkpoint.header import KEY, CheckpointError, read_header
+from mindspeed_muon.mcore.optimizer import MuonOptimizer
+
+ModelFile = Callable[[Path], Path]  # from a checkpoint's directory to this rank's file in the `torch` format
+
+
+class _Proxy:
+    def __init__(self, optimizer: MuonOptimizer) -> None:
+        self._optimizer = optimizer
+        optimizer.settle()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._optimizer, name)
+
+
+class Saving(_Proxy):
+    def __init__(self, optimizer: MuonOptimizer, model_file: Path | None) -> None:
+        super().__init__(optimizer)
+        self._index = None if model_file is None else rank_files.write(optimizer.owned, model_file)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._index is None:
+            raise CheckpointError("Muon saves with --ckpt-format torch or torch_dist only")
+        return self._index
+
+
+@contextmanager
+def saving(
+    optimizer: Any, root: Path, iteration: int | None, model_file: ModelFile | None
+) -> Iterator[tuple[Path, Any]]:
+    """On all ranks: the root to save under, and the optimizer to save. `model_file` asks for the `torch` format."""
+    with directory.save_root(root, iteration) as target:
+        path = model_file(directory.iteration_directory(target, iteration)) if model_file else None
+        yield target, Saving(optimizer, path) if isinstance(optimizer, MuonOptimizer) else optimizer
+
+
+class Loading(_Proxy):
+    """Make it on all ranks, and call `found` before the state is asked for."""
+
+    left_state_unread = False
+
+    def found(self, path: Path, checkpoint: dict[str, Any]) -> None:
+        """`path` is this rank's model file (`torch`), or the directory (`torch_dist`) with its common state."""
+        self._path, self._checkpoint, state = path, checkpoint, checkpoint.get("optimizer")
+        is_ours = self.left_state_unread = isinstance(state, dict) and KEY in state
+        self._other = None if is_ours else self.owned.host.other_muon(checkpoint)
+        with failing_together(CheckpointError):
+            if path.is_dir():
+                self._files = DataFiles(path)
+                self._files.check()
+
+    def sharded_state_dict(self, model_state: Any, *_: Any, **__: Any) -> dict[str, Any]:
+        if self._other:
+            self._header, stored = self._other.sharded(self._files.keys)
+        else:
+            self._header = read_header(self._checkpoint.get("optimizer"), str(self._path))
+            saved = self._header["parameters"]
+            stored = {key: {name: sharded.state_key(name, key) for name in saved[key]["checksums"]} for key in saved}
+        try:
+            return sharded.to_load(self.owned, model_state, stored)
+        except sharded.MissingState as error:
+            cause = self._other.refusal(str(error)) if self._other else error
+            raise CheckpointError(f"{self._path}: {cause}") from None
+
+    def load_state_dict(self, state: Any) -> None:
+        self.left_state_unread = False
+        if sharded.is_sharded(state):
+            state = {**state, KEY: self._header}
+        else:
+            with failing_together(CheckpointError):
+                if self._other:
+                    state = self._other.by_name(self.owned, self._path)
+                else:
+                    state = rank_files.read(self.owned, self._path, read_header(state, str(self._path)))
+        try:
+            self._optimizer.load_state_dict(state)
+        except sharded.DamagedState as error:
+            files = ", ".join(self._files.holding(error.key))
+            raise CheckpointError(f"{error}, so one of these files is damaged or foreign: {files}") from None
+        except CheckpointError as error:
+            raise CheckpointError(f"{self._path}: {error}") from error
+
+
+@contextmanager
+def naming_the_file(root: Path, iteration: int | None, model_file: ModelFile) -> Iterator[None]:
+    """Megatron reports an unreadable file without its name, and then exits that one rank with status 0."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (Exception, SystemExit, CheckpointException) as error:
+        cause = error.__context__ if isinstance(error, SystemExit) else error
+        if cause is None:  # --exit-on-missing-checkpoint
+            raise
+        source = directory.iteration_directory(root, iteration) if iteration else directory.tracked_directory(root)
+        if source is None:
+            raise CheckpointError(f"cannot load {root / directory.TRACKER}: {cause!r}") from cause
+        raise CheckpointError(
+            find_unreadable(source, model_file(source)) or f"cannot load {source}: {cause}"
+        ) from cause

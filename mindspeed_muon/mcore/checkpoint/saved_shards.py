@@ -1,0 +1,108 @@
+"""One rank's view of a saved state: shards of parameters, by name. Every format is read into this form."""
+
+import re
+import warnings
+from collections.abc import Iterable
+from typing import Any, TypedDict
+
+import torch.distributed as dist
+from torch import Tensor
+
+from mindspeed_muon.core.agreement import failing_together, gather
+from mindspeed_muon.core.state import MASTER
+from mindspeed_muon.mcore.checkpoint.header import (
+    KEY,
+    START_AFRESH,
+    CheckpointError,
+    make_header,
+    read_header,
+    warn_if_rule_changed,
+)
+from mindspeed_muon.mcore.shards import OwnedShard, RankState
+
+
+class SavedShard(TypedDict):
+    """The state of elements `start` to `stop` of a flattened parameter of this `shape`."""
+
+    shape: list[int]
+    start: int
+    stop: int
+    steps: int
+    tensors: dict[str, Tensor]
+
+
+def saved_shards(shards: Iterable[OwnedShard]) -> dict[str, list[SavedShard]]:
+    saved = {}
+    for owned in shards:
+        tensors, (_, start, stop) = owned.to_save(), owned.shard
+        shape = list(owned.record.shape)
+        saved[owned.record.name] = [SavedShard(shape=shape, start=start, stop=stop, steps=owned.steps, tensors=tensors)]
+    return saved
+
+
+def state_dict(owned: RankState) -> dict[str, Any]:
+    return {KEY: make_header(owned), "parameters": saved_shards(owned.shards)}
+
+
+def restore(owned: RankState, state: dict[str, Any]) -> None:
+    """Nothing is copied, on any rank, until all of them have found all that they need."""
+    with failing_together(CheckpointError):
+        header = read_header(state, "the checkpoint")
+        if "index" in header and "parameters" not in state:
+            raise CheckpointError("this is only the index of a state in the torch format; load it through the plugin")
+        if "parameters" not in state:
+            raise CheckpointError("to load a sharded state, ask for it with sharded_state_dict(..., is_loading=True)")
+        found = [_covering(shard, state["parameters"].get(shard.record.name, [])) for shard in owned.shards]
+    fresh = [shard.record.name for shard, saved in zip(owned.shards, found, strict=True) if not _copy(shard, saved)]
+    owned.steps = header["steps"]
+    warn_if_rule_changed(header, owned)
+    names = sorted({name for names in gather(fresh) for name in names})
+    if names and dist.get_rank() == 0:
+        warnings.warn(
+            "these parameters were saved under another update rule, which --muon-include or --muon-exclude can bring "
+            f"back. They keep their master weights and start with fresh state: {', '.join(names)}",
+            stacklevel=2,
+        )
+
+
+def masters_from_weights(owned: RankState, checkpoint: dict[str, Any]) -> None:
+    """A checkpoint's weights may be fp32 although the model's are not. Their digits then go to the masters."""
+    for shard in owned.shards:
+        chunk, name = re.findall(r"^(?:(model\d+)\.)?(.*)", shard.record.name)[0]
+        weights = checkpoint.get(chunk or "model") or checkpoint.get("model0") or checkpoint
+        shard.state().write(MASTER, shard.shard.of(weights[name]))
+
+
+def _covering(owned: OwnedShard, saved: list[SavedShard]) -> list[SavedShard]:
+    name, shape, (_, start, stop) = owned.record.name, owned.record.shape, owned.shard
+    for shard in saved:
+        if tuple(shard["shape"]) != shape:
+            raise CheckpointError(f"{name} was saved with shape {tuple(shard['shape'])}, but the model has {shape}")
+    needed = sorted((s for s in saved if s["start"] < stop and start < s["stop"]), key=lambda shard: shard["start"])
+    reached = start
+    for shard in needed:
+        if shard["start"] <= reached:
+            reached = max(reached, shard["stop"])
+    if reached < stop:
+        raise CheckpointError(f"the checkpoint has no state for elements {reached} to {stop} of {name}; {START_AFRESH}")
+    return needed
+
+
+def _copy(owned: OwnedShard, saved: list[SavedShard]) -> bool:
+    """Returns whether the saved state was of the kind that the parameter's rule keeps."""
+    names, targets, (_, start, stop) = saved[0]["tensors"].keys(), owned.to_save(), owned.shard
+    same_rule = names | {MASTER} == targets.keys()
+    for name, target in targets.items():
+        if name == MASTER and name not in names:
+            owned.state().reset_master()
+            continue
+        if name != MASTER and not same_rule:
+            target.zero_()
+        else:
+            for shard in saved:
+                first, last, offset = max(start, shard["start"]), min(stop, shard["stop"]), shard["start"]
+                source = shard["tensors"][name].reshape(-1)[first - offset : last - offset]
+                target.view(-1)[first - start : last - start].copy_(source)
+        owned.load(name, target)
+    owned.steps = saved[0]["steps"] if same_rule else 0
+    return same_rule

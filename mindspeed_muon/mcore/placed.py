@@ -1,0 +1,83 @@
+"""A parameter in its place in the model: its names, and the layer that it belongs to, seen through any wrappers."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, cast
+
+from torch import nn
+
+_LAYER = re.compile(r"linear_\w+|output_layer|\w+_embeddings|(binary|classification|multichoice|value)_head|score")
+_ADAPTER = re.compile(r"lora|adapter|ia3", re.IGNORECASE)
+
+
+class PlacedParameter:
+    def __init__(self, chunk: Any, host_name: str, prefix: str = "") -> None:
+        self.host_name = host_name  # with the wrappers' prefixes, as Megatron passes it to the factory's conditions
+        name = re.sub(r"^(module\.)+", "", host_name)
+        self.name = prefix + name
+        self.global_name = _global_name(chunk, host_name)  # the same in every layout
+        self.tensor: nn.Parameter = chunk.get_parameter(host_name)
+        self.shape = tuple(self.tensor.shape)
+        *self.path, self.leaf = name.split(".")
+        steps = host_name.split(".")[:-1]
+        self.modules: list[Any] = [chunk.get_submodule(".".join(steps[:end])) for end in range(len(steps) + 1)]
+        self.module = self.modules[-1]
+        # The nearest config comes first: layers may differ, and a vision tower has heads of its own.
+        self.config = next(m.config for m in reversed(self.modules) if hasattr(getattr(m, "config", 0), "kv_channels"))
+
+        # The nearest layer that we know by name. `layer` is its name for its own weight, and empty for an adapter's.
+        depth = next((depth for depth, step in enumerate(reversed(self.path)) if _LAYER.fullmatch(step)), None)
+        self.within = "" if depth is None else self.path[-1 - depth]
+        is_own = not depth or self.module in dict(own_linears(self.modules[-1 - depth])).values()
+        self.layer = self.within if is_own else ""
+
+    @property
+    def role(self) -> str:
+        """The leaf's name without an expert's number: "weight", "bias" or another."""
+        return self.leaf.rstrip("0123456789")
+
+    @property
+    def is_fused_experts(self) -> bool:
+        return self.leaf in ("weight1", "weight2") and hasattr(self.module, "num_local_experts")
+
+    @property
+    def in_experts(self) -> bool:
+        return self.is_fused_experts or "experts" in self.path or "local_experts" in self.path
+
+    @property
+    def expert_layer(self) -> str | None:
+        if self.is_fused_experts:
+            return "linear_fc" + self.leaf[-1]
+        return self.layer if self.in_experts and self.layer in ("linear_fc1", "linear_fc2") else None
+
+    def has(self, tag: str) -> bool:
+        return bool(getattr(self.tensor, tag, False))
+
+    def is_in_model(self) -> bool:
+        return self.module._parameters.get(self.leaf) is self.tensor
+
+
+def own_linears(layer: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The modules that hold a layer's own weight: itself, or what it wraps, and copies of that. No adapter does."""
+    sizes = {
+        (name, module): max((p.numel() for p in module.parameters(recurse=False) if p.ndim > 1), default=0)
+        for name, module in layer.named_modules()
+        if not _ADAPTER.search(name)
+    }
+    return (named for named, size in sizes.items() if 0 < size == max(sizes.values()))
+
+
+def _global_name(chunk: nn.Module, host_name: str) -> str:
+    """Layers are numbered through the whole model, and experts not at all."""
+    if getattr(chunk.get_parameter(host_name), "shared_embedding", False):
+        return "embedding.word_embeddings.weight"  # on whichever stage it stands
+    *path, leaf = host_name.split(".")
+    module, parts = chunk, []
+    for previous, child in zip(["", *path], path, strict=False):
+        module = module.get_submodule(child)
+        if previous == "layers" and hasattr(module, "layer_number"):
+            parts.append(str(cast(int, module.layer_number) - 1))
+        elif "local_experts" not in (previous, child) and (parts or child != "module"):
+            parts.append(child)
+    numbered_by_expert = "experts" in parts[:-1]
+    return ".".join([*parts, leaf.rstrip("0123456789") if numbered_by_expert else leaf])

@@ -1,0 +1,104 @@
+"""The shard of each parameter that this rank owns, and the way from it to its state."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.core.plan.records import Record
+from mindspeed_muon.core.plan.storage import Shard
+from mindspeed_muon.core.rules import ElementwiseRule, Muon, Rule
+from mindspeed_muon.core.state import MASTER, State
+from mindspeed_muon.mcore.host import Host
+from mindspeed_muon.mcore.parameter_groups import GroupKey
+from mindspeed_muon.mcore.routing import ModelParameter
+from mindspeed_muon.mcore.topology import Topology
+
+
+@dataclass(eq=False)
+class OwnedShard:
+    """Callers may move or replace weights, masters and moments between steps, so each is looked up when it is used."""
+
+    parameter: ModelParameter
+    shard: Shard
+    rule: Rule
+    is_main_replica: bool  # of the data-parallel ranks that hold these elements, this one saves and counts them
+    optimizer: Any  # whose `state` has the moments
+    master: Tensor = field(init=False)  # as callers find it in `param_groups`, and the key of the moments
+    steps: int = 0
+
+    def __post_init__(self) -> None:
+        # An fp32 weight is its own master: Megatron does not refresh masters when it loads fp32 weights.
+        self.master = self.shard.of(self.parameter.tensor.detach()).float()
+        self._dtype, self._address = self.parameter.tensor.dtype, self.parameter.tensor.data_ptr()
+
+    @property
+    def record(self) -> Record:
+        return self.parameter.record
+
+    @property
+    def is_counted(self) -> bool:
+        """True on exactly one rank for each element of the model."""
+        return self.is_main_replica and not self.parameter.is_copy
+
+    @property
+    def has_own_master(self) -> bool:
+        return self._dtype != torch.float32
+
+    def state(self) -> State:
+        tensor, name = self.parameter.tensor, self.record.name
+        if (tensor.shape, tensor.dtype) != (self.record.shape, self._dtype) or not tensor.is_contiguous():
+            raise ValueError(f"{name} has changed its shape, dtype or memory order; build the optimizer again")
+        weight = self.shard.of(tensor.detach())
+        state = State(
+            weight, self.optimizer.state[self.master], self.master if self.has_own_master else None, self.steps
+        )
+        try:
+            self.steps = state.prepare(self.rule.moment_shapes(self.record, weight.shape)).steps
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+        return state
+
+    def follow_weight(self) -> None:
+        """If the weight has been given other memory since the last step, what it holds there is what counts."""
+        state, address = self.state(), self.parameter.tensor.data_ptr()
+        if address != self._address:
+            state.reset_master(only_changed=True)
+        if not self.has_own_master and self.master.data_ptr() != state.weight.data_ptr():
+            if address == self._address and not torch.equal(self.master.to(state.weight), state.weight):
+                raise ValueError(f"{self.record.name} is fp32 and so its own master; write to the weight itself")
+            self.master.data = state.weight
+        self._address = address
+
+    def to_save(self) -> dict[str, Tensor]:
+        """Master and moments, all in the shard's shape."""
+        state = self.state()
+        names = (MASTER, *self.rule.moment_shapes(self.record, ()))
+        return {name: self.rule.spread(self.record, name, state.read(name)) for name in names}
+
+    def load(self, name: str, saved: Tensor) -> None:
+        self.state().write(name, self.rule.collect(self.record, name, saved))
+
+
+@dataclass
+class RankState:
+    """Everything that the optimizer knows and holds on this rank."""
+
+    config: MuonConfig
+    host: Host
+    topology: Topology
+    trainable: dict[ModelParameter, GroupKey]
+    frozen: list[ModelParameter]
+    matrix_rules: tuple[Muon, Muon]  # for dense and for expert matrices
+    scalar_rule: ElementwiseRule
+    shards: list[OwnedShard] = field(default_factory=list)
+    steps: int = 0
+
+    def rule(self, record: Record) -> Rule:
+        return self.matrix_rules[record.expert] if record.blocks else self.scalar_rule
+
+    def counted(self) -> Iterator[OwnedShard]:
+        return (shard for shard in self.shards if shard.is_counted)

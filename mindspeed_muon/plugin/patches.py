@@ -1,0 +1,32 @@
+"""Every function of the host that Muon patches. A patch whose name ends in `wrapper` is put around the original."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+from mindspeed_muon import hosts
+from mindspeed_muon.plugin import checkpointing, factory, training
+
+
+def register(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
+    host = hosts.current()
+    patch_manager.register_patch("megatron.core.optimizer.get_megatron_optimizer", factory_wrapper)
+    patch_manager.register_patch(
+        "megatron.core.optimizer.muon.get_megatron_muon_optimizer",
+        factory.get_megatron_muon_optimizer,
+        force_patch=True,
+        create_dummy=True,
+    )
+    wrappers = host.further_patches()
+    if importlib.util.find_spec("megatron.training"):  # the older megatron-core wheels do not have it
+        wrappers |= {
+            f"{host.training}.should_disable_forward_pre_hook": training.should_disable_forward_pre_hook_wrapper,
+            f"{host.training}.train_step": training.train_step_wrapper,
+            "megatron.training.utils.calc_params_l2_norm": training.calc_params_l2_norm_wrapper,
+            f"{host.checkpointing}.save_checkpoint": checkpointing.save_checkpoint_wrapper,
+            f"{host.checkpointing}.generate_state_dict": checkpointing.generate_state_dict_wrapper,
+            f"{host.checkpointing}.load_checkpoint": checkpointing.load_checkpoint_wrapper,
+            f"{host.checkpointing}._load_base_checkpoint": checkpointing.load_base_checkpoint_wrapper,
+        }
+    for target, wrapper in wrappers.items():
+        patch_manager.register_patch(target, wrapper)
