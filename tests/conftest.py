@@ -1,9 +1,13 @@
+import typing
+
 import pytest
 import torch
+import typing_extensions
 
 from tests.support.pool import Pool, RankFailure
 
 torch.set_num_threads(1)
+vars(typing).setdefault("override", typing_extensions.override)  # all that newer Megatrons need of Python 3.12
 
 
 @pytest.fixture(scope="module")

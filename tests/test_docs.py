@@ -8,7 +8,7 @@ import pytest
 
 from mindspeed_muon import optim
 from mindspeed_muon.cli.train.arguments import add_arguments
-from mindspeed_muon.hosts.refusals import MINDSPEED_REFUSALS
+from mindspeed_muon.hosts.mindspeed_refusals import MINDSPEED_REFUSALS
 from mindspeed_muon.plugin import MuonOptimizerFeature
 from tests.support.pool import ROOT
 from tests.support.processes import execute

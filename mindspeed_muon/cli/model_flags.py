@@ -72,7 +72,9 @@ def complete_model_flags(args: Namespace, world_size: int, context_parallel_size
     args.max_position_embeddings = args.max_position_embeddings or args.seq_length
 
     require_multiple("--num-attention-heads", args.num_attention_heads, "--num-query-groups", args.num_query_groups)
-    require_multiple("--num-query-groups", args.num_query_groups, "--tensor-model-parallel-size", tp)
+    require_multiple("--num-attention-heads", args.num_attention_heads, "--tensor-model-parallel-size", tp)
+    if tp % args.num_query_groups:  # later Megatrons let several ranks share a group
+        require_multiple("--num-query-groups", args.num_query_groups, "--tensor-model-parallel-size", tp)
     require_multiple("--ffn-hidden-size", args.ffn_hidden_size, "--tensor-model-parallel-size", tp)
     require_multiple("the number of ranks", world_size, "TP x PP x CP", tp * pp * context_parallel_size)
     require_multiple("the number of ranks", world_size, "expert-TP x EP x PP", expert_tp * ep * pp)

@@ -24,8 +24,8 @@ def install() -> None:
     _accept_uneven_gathers()
     _reduce_scatter_by_all_reduce()
     _keep_sent_memory_alive()
-    # From 0.19 Megatron imports it, as Emerging-Optimizers does. Nothing else in them needs Python 3.12.
-    vars(typing).setdefault("override", typing_extensions.override)
+    if sys.version_info < (3, 12):
+        _backport_python_3_12()
     after_import(
         {
             # The warm-up draws TP-sized random tensors, which would make the initial weights depend on TP.
@@ -44,6 +44,17 @@ def install() -> None:
             "megatron.core.optimizer": adam.replace_fallback,
         }
     )
+
+
+def _backport_python_3_12() -> None:
+    """All that Megatron from 0.19, and Emerging-Optimizers, need of it."""
+    vars(typing)["override"] = typing_extensions.override
+    real = warnings.warn
+
+    def warn(message: Any, category: Any = None, stacklevel: int = 1, source: Any = None, **_: Any) -> None:
+        real(message, category, stacklevel + 1, source)
+
+    warnings.warn = warn  # type: ignore[assignment]
 
 
 def _skip(name: str) -> Callable[[Any], None]:

@@ -98,7 +98,8 @@ def scheduled_rates(host: Any) -> bool:
 def qkv_order(host: Any) -> bool:
     """its attention reads the rows of a fused QKV weight in the order in which Muon splits them."""
     config = _config()
-    model: Any = build_module(get_gpt_layer_local_spec().submodules.self_attention, config=config, layer_number=1)
+    spec = get_gpt_layer_local_spec().submodules.self_attention
+    model: Any = build_module(spec, config=config, layer_number=1, **host.global_groups())
     placed = PlacedParameter(model.to(torch.cuda.current_device()), "linear_qkv.weight")
     split = host.layouts.split(placed, host.layouts.matrices(placed), lambda name: name == "split_qkv", None)
     with torch.no_grad():

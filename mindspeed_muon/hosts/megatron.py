@@ -148,6 +148,26 @@ class Megatron:
         adam = megatron.core.optimizer.Adam
         return HostAdamW(torch.optim.AdamW if adam.__module__.startswith("mindspeed_muon") else adam, lambda n, _: n)
 
+    def virtual_stage(self, index: int | None) -> dict[str, Any]:
+        """Turn to a chunk of a virtual pipeline. Returns the keywords that name it; before 0.13 it is global state."""
+        if self.release >= 13:
+            return {"vp_stage": index}
+        if index is not None:
+            parallel_state.set_virtual_pipeline_model_parallel_rank(index)
+        return {}
+
+    def global_groups(self) -> dict[str, Any]:
+        """The keywords that give a module the global process groups. From 0.21 it warns if it has to find them."""
+        if self.release < 21:
+            return {}
+        collection = importlib.import_module("megatron.core.process_groups_config").ProcessGroupCollection
+        return {"pg_collection": collection.use_mpu_process_groups()}
+
+    def sharding_metadata(self) -> dict[str, Any]:
+        """The keywords that a model's `sharded_state_dict` needs."""
+        group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+        return {"metadata": {"dp_cp_group": group}} if self.release >= 16 else {}
+
     def prepare_sharded_save(self) -> None:
         mend_distributed_save()
 

@@ -2,12 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from megatron.core.dist_checkpointing.dict_utils import nested_items_iter
 
 from mindspeed_muon.config import destination
 from mindspeed_muon.core.plan.balance import deal_back_and_forth
@@ -37,7 +36,7 @@ class MegatronsMuon:
         for match in filter(None, map(_STATE_KEY.fullmatch, keys)):
             stored[match[2]][match[1]] = match[0]
         saved = self._checkpoint.get("optimizer", {})
-        counts = [int(value) for _, key, value in nested_items_iter(saved) if key in _STEP_KEYS]
+        counts = list(_step_counts(saved))
         described: dict[str, Any] = {
             "steps": max(counts, default=self._checkpoint["iteration"]),
             "shape": None,
@@ -71,6 +70,12 @@ class MindSpeedsMuon(MegatronsMuon):
         header = super()._header()
         header["settings"]["scalar_optimizer"] = "adam"  # whatever its flag said
         return header
+
+
+def _step_counts(saved: Any) -> Iterator[int]:
+    items = saved.items() if isinstance(saved, dict) else enumerate(saved) if isinstance(saved, list) else ()
+    for key, value in items:
+        yield from [int(value)] if key in _STEP_KEYS else _step_counts(value)
 
 
 class _Place(NamedTuple):

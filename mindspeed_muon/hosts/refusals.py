@@ -1,12 +1,12 @@
 """Options of the host that Muon cannot honour. Both the feature and `build_optimizer` refuse them from here."""
 
 import os
-import sys
 import tempfile
 from pathlib import Path
 
 from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.hosts import releases
+from mindspeed_muon.hosts.mindspeed_refusals import refuse_mindspeed_features
 
 _NO_FSDP = "Muon does not work with FSDP; use --use-distributed-optimizer to shard its state"
 
@@ -44,37 +44,6 @@ _NOT_TO_OWNERS = {
 }
 _WRITES_EVERY_TP_RANK = 18
 
-# MindSpeed's features, by what stands in their way.
-MINDSPEED_REFUSALS = {
-    "works on the inside of Megatron's own optimizers": (
-        "reuse_fp32_param",
-        "quant_states",
-        "quant_grads",
-        "swap_optimizer",
-        "virtual_optimizer",
-        "compress_optimizer",
-        "fp8_reuse_quantized_weight",
-        "enable_expert_placement",
-        "ttp_enabled",
-    ),
-    "rearranges the buffers and hooks through which Muon communicates": (
-        "param_and_grad_buffer_pad",
-        "reset_bucket_group_order",
-        "layerzero",
-        "moe_fb_overlap",
-        "smart_swap",
-    ),
-    "shards or copies weights in a way that Muon cannot see": (
-        "tp_2d",
-        "unaligned_linear",
-        "moe_tp_extend_ep",
-        "balanced_moe_experts",
-        "schedules_method",
-        "dist_train",
-    ),
-    "replaces the host's set-up or saving, which Muon relies on": ("auto_settings", "qad_enable", "ckpt_acceleration"),
-}
-
 _ADAM_DEFAULTS = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_eps": 1e-8}
 
 
@@ -91,11 +60,7 @@ def refuse_unsupported(muon: MuonConfig, *sources: object) -> None:
         for name, message in messages.items():
             if option(name):
                 raise error_type(message)
-    for reason, names in MINDSPEED_REFUSALS.items():
-        for name in filter(option, names):
-            raise ValueError(f"{_flag(name)} {reason}; remove it, or use --optimizer adam")
-    if option("optimizer_selection") == "fused_ema_adamw":
-        raise ValueError("--optimizer-selection fused_ema_adamw would average no matrix under Muon; use fused_adamw")
+    refuse_mindspeed_features(option)
     if option("overlap_param_gather"):
         if not muon.layer_wise:
             raise AssertionError("--overlap-param-gather needs layer-wise Muon; add --use-distributed-optimizer")
@@ -181,12 +146,4 @@ def _check_expert_files(tp: int, expert_tp: int, ep: int) -> None:
         raise ValueError(
             f"--ckpt-format torch: this Megatron writes the files of {expert_tp * ep} of the {tp} TP ranks only, "
             "because there are fewer expert shards than TP ranks; use torch_dist"
-        )
-
-
-def refuse_mindspeed_llm() -> None:
-    if "mindspeed_llm" in sys.modules:
-        raise ValueError(
-            "MindSpeed-LLM has a training loop and checkpoint code of its own, which would save stale weights and "
-            "incomplete state under mindspeed_muon; use Megatron's pretrain_gpt.py with MindSpeed, see docs/hosts.md"
         )

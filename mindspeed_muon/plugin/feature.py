@@ -9,7 +9,8 @@ from typing import Any
 
 from mindspeed_muon.config import flag
 from mindspeed_muon.hosts import releases, settings
-from mindspeed_muon.hosts.refusals import refuse_mindspeed_llm, refuse_unsupported
+from mindspeed_muon.hosts.mindspeed_refusals import refuse_mindspeed_llm
+from mindspeed_muon.hosts.refusals import refuse_unsupported
 from mindspeed_muon.hosts.settings import is_selected
 from mindspeed_muon.plugin.arguments import add_arguments, changed_settings
 

@@ -1,4 +1,7 @@
-"""The unmodified pretrain_gpt.py of the checkout that MEGATRON_LM names, with or without MindSpeed."""
+"""The unmodified training loop of the Megatron that MEGATRON_LM names, with or without MindSpeed.
+
+MEGATRON_RELEASES names further ones, separated by colons: checkouts, or wheels unpacked with `pip install --target`.
+"""
 
 import functools
 import os
@@ -13,9 +16,10 @@ from tests.support.processes import execute
 
 MEGATRON_LM = os.environ.get("MEGATRON_LM")
 MINDSPEED = os.environ.get("MINDSPEED")
+RELEASES = [path for path in os.environ.get("MEGATRON_RELEASES", "").split(":") if path]
 HAS_BUILT_IN_MUON = bool(MINDSPEED) and Path(MINDSPEED, "mindspeed/core/optimizer/muon").is_dir()
 
-needs_megatron = pytest.mark.skipif(not MEGATRON_LM, reason="MEGATRON_LM does not name a Megatron-LM 0.12 checkout")
+needs_megatron = pytest.mark.skipif(not MEGATRON_LM, reason="MEGATRON_LM does not name a Megatron-LM checkout")
 needs_mindspeed = pytest.mark.skipif(not (MEGATRON_LM and MINDSPEED), reason="needs both MEGATRON_LM and MINDSPEED")
 needs_built_in_muon = pytest.mark.skipif(
     not (MEGATRON_LM and HAS_BUILT_IN_MUON), reason="MINDSPEED does not name a MindSpeed that has a Muon of its own"
@@ -52,10 +56,19 @@ class Log(NamedTuple):
         return self.values("lm loss")
 
 
+def release_of(megatron):
+    return int(re.findall(r"MINOR = (\d+)", Path(megatron, "megatron/core/package_info.py").read_text())[0])
+
+
+def start(megatron, ranks, flags, set_up=OURS, paths=()):
+    script = Path(megatron, "pretrain_gpt.py")
+    script = script if script.is_file() else Path(__file__).with_name("wheel_pretrain.py")
+    command = [sys.executable, Path(__file__).with_name("start.py"), ranks, set_up, script, *flags.split()]
+    return Log(*execute(command, [*[MINDSPEED] * (FAKE_NPU in set_up), *paths, megatron]))
+
+
 def launch(ranks, flags, set_up=OURS):
-    paths = [MINDSPEED] if FAKE_NPU in set_up else []
-    start, script = Path(__file__).with_name("start.py"), Path(MEGATRON_LM, "pretrain_gpt.py")
-    return Log(*execute([sys.executable, start, ranks, set_up, script, *f"{TINY} {flags}".split()], paths))
+    return start(MEGATRON_LM, ranks, f"{TINY} {flags}", set_up)
 
 
 @functools.cache

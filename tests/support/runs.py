@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.transformer.moe import grouped_gemm_util
+from megatron.core.transformer import moe
 from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
 from mindspeed_muon.cli.train import arguments, checkpoints, switch_on
@@ -21,7 +21,9 @@ LAYER_WISE = "--use-distributed-optimizer"
 OVERLAP = f"{LAYER_WISE} --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 2000"
 LLAMA = "--swiglu --normalization RMSNorm --disable-bias-linear --position-embedding-type rope"
 MOE = f"{LLAMA} --num-experts 4 --moe-ffn-hidden-size 24"
-GROUPED = {"moe_grouped_gemm": True, "moe_use_legacy_grouped_gemm": True}
+# Later releases have grouped experts only from Transformer Engine. There, the same cases run on separate experts.
+HAS_LEGACY_EXPERTS = hasattr(moe, "grouped_gemm_util")
+GROUPED = {"moe_grouped_gemm": True, "moe_use_legacy_grouped_gemm": True} if HAS_LEGACY_EXPERTS else {}
 
 
 def tp(size, mode="duplicated"):
@@ -47,7 +49,8 @@ def use_layout(**layout):
         parallel_state.initialize_model_parallel(**layout)
         _layout.clear()
         _layout.update(layout)
-    parallel_state.get_moe_layer_wise_logging_tracker().clear()
+    for module in (parallel_state, moe.moe_utils):
+        getattr(module, "get_moe_layer_wise_logging_tracker", dict)().clear()
     MTPLossLoggingHelper.tracker.clear()
 
 
@@ -57,8 +60,9 @@ def _use_plain_grouped_gemm():
     def gmm(tokens, weights, counts, trans_b):
         return torch.cat([part @ weight for part, weight in zip(tokens.split(counts.tolist()), weights, strict=True)])
 
-    grouped_gemm_util.assert_grouped_gemm_is_available = lambda: None
-    grouped_gemm_util.ops = SimpleNamespace(gmm=gmm)
+    if HAS_LEGACY_EXPERTS:
+        moe.grouped_gemm_util.assert_grouped_gemm_is_available = lambda: None
+        moe.grouped_gemm_util.ops = SimpleNamespace(gmm=gmm)
 
 
 def initial_weight(key, shape):

@@ -7,7 +7,7 @@ import torch
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 
-from mindspeed_muon.cli.train.model import select_chunk
+from mindspeed_muon.cli.train.model import model_states
 
 
 def seeded(key, shape, label):
@@ -15,13 +15,9 @@ def seeded(key, shape, label):
 
 
 def entries(models):
-    found = {}
-    for index, model in enumerate(models):
-        select_chunk(index)
-        for entry in nested_values(model.sharded_state_dict()):
-            if isinstance(entry, ShardedTensor | ShardedTensorFactory) and isinstance(entry.data, torch.nn.Parameter):
-                found[entry.data] = entry
-    return found
+    values = nested_values(model_states(models, sharded=True))
+    sharded = [entry for entry in values if isinstance(entry, ShardedTensor | ShardedTensorFactory)]
+    return {entry.data: entry for entry in sharded if isinstance(entry.data, torch.nn.Parameter)}
 
 
 def _built(entry, tensor):
@@ -30,11 +26,16 @@ def _built(entry, tensor):
     return replace(entry, data=tensor).build()
 
 
+def _place(shard):
+    prepended, rest = shard.global_offset[: shard.prepend_axis_num], shard.global_offset[shard.prepend_axis_num :]
+    return (*prepended, *(slice(start, start + size) for start, size in zip(rest, shard.local_shape, strict=True)))
+
+
 def local_part(entry, make_whole):
     """This rank's shard of `make_whole(key, shape)`."""
 
     def cut(shard):
-        return make_whole(shard.key, shard.global_shape)[shard.global_slice()]
+        return make_whole(shard.key, shard.global_shape)[_place(shard)]
 
     built = _built(entry, entry.data.detach())
     parts = [cut(shard) for shard in built] if isinstance(built, list) else cut(built)
@@ -43,7 +44,7 @@ def local_part(entry, make_whole):
 
 def shards(entry, tensor):
     built = _built(entry, tensor.detach().float().clone())
-    return [(s.key, s.global_shape, s.global_slice(), s.data) for s in (built if isinstance(built, list) else [built])]
+    return [(s.key, s.global_shape, _place(s), s.data) for s in (built if isinstance(built, list) else [built])]
 
 
 def assemble(all_shards):

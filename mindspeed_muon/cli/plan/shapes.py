@@ -9,6 +9,7 @@ from mindspeed_muon.core.plan.records import (
     INPUTS,
     OUTPUTS,
     Record,
+    blocks_across_ranks,
     gate_and_up,
     interleaved_blocks,
     latent_blocks,
@@ -68,7 +69,12 @@ class Shapes:
         qkv, *bias = self._linear("linear_qkv", (heads + 2 * groups) * head, hidden, OUTPUTS, has_bias)
         local_groups = groups // args.tensor_model_parallel_size
         per_head = self.config.split_per_head
-        blocks = interleaved_blocks(local_groups, qkv_parts(heads // groups, head, per_head), hidden, per_head)
+        parts, ranks = qkv_parts(heads // groups, head, per_head), args.tensor_model_parallel_size
+        if local_groups:
+            blocks = interleaved_blocks(local_groups, parts, hidden, per_head)
+        else:
+            across = blocks_across_ranks(groups, parts, hidden, per_head, 0, ranks)
+            blocks = qkv.blocks if self.config.tp_mode == "blockwise" else across
         yield from (replace(qkv, blocks=blocks) if self.config.split_qkv else qkv, *bias)
         if args.qk_layernorm:
             yield from (*self._norm(head), *self._norm(head))

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 
 from mindspeed_muon import hosts
-from mindspeed_muon.cli.train.model import select_chunk
+from mindspeed_muon.cli.train.model import model_states
 from mindspeed_muon.cli.train.trainer import Trainer
 from mindspeed_muon.core.agreement import failing_together, gather
 from mindspeed_muon.mcore.checkpoint import directory
@@ -37,7 +37,11 @@ def save(trainer: Trainer) -> None:
         target = directory.iteration_directory(root, trainer.iteration)
         with failing_together(CheckpointError):
             target.mkdir(parents=True, exist_ok=True)
-        state = {"iteration": trainer.iteration, "schedule": trainer.scheduler.num_steps, **_models(trainer, sharded)}
+        state = {
+            "iteration": trainer.iteration,
+            "schedule": trainer.scheduler.num_steps,
+            **model_states(trainer.models, sharded),
+        }
         state["architecture"] = {name: getattr(args, name) for name in _ARCHITECTURE}
         if not args.no_save_optim:
             state["optimizer"] = optimizer.sharded_state_dict(state) if sharded else optimizer.state_dict()
@@ -74,7 +78,7 @@ def load(trainer: Trainer) -> bool:
         optimizer = Loading(optimizer)
         optimizer.found(path, state)
     if sharded:
-        wanted = _models(trainer, sharded=True)
+        wanted = model_states(trainer.models, sharded=True)
         if resume:
             wanted["optimizer"] = optimizer.sharded_state_dict(wanted, is_loading=True)
         with naming_the_file(args.load, None, _model_file):
@@ -101,14 +105,6 @@ def _check_contents(state: Any, path: Path, trainer: Trainer, resume: bool) -> N
         raise CheckpointError(f"{path} holds no optimizer state; {START_AFRESH}")
     if resume and not isinstance(trainer.optimizer, MuonOptimizer) and KEY in state["optimizer"]:
         raise CheckpointError(f"{path} holds Muon's state, not Adam's; {START_AFRESH}")
-
-
-def _models(trainer: Trainer, sharded: bool) -> dict[str, Any]:
-    states = {}
-    for index, model in enumerate(trainer.models):
-        select_chunk(index)
-        states[f"model{index}"] = model.sharded_state_dict() if sharded else model.state_dict()
-    return states
 
 
 def _load_models(trainer: Trainer, state: dict[str, Any], path: Path) -> None:

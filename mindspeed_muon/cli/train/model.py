@@ -12,6 +12,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec,
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
+from mindspeed_muon import hosts
 from mindspeed_muon.cli.train.arguments import VOCABULARY
 
 _SAME_NAME = (
@@ -68,18 +69,20 @@ def build_models(args: Namespace, config: Any) -> list[Any]:
     tensor_parallel.model_parallel_cuda_manual_seed(args.seed + 100 * parallel_state.get_pipeline_model_parallel_rank())
     models = []
     for chunk in range(args.virtual_pipeline_model_parallel_size or 1):
-        select_chunk(chunk)
-        layers = get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization=args.normalization)
+        stage = _turn_to(chunk)
+        layers = get_gpt_decoder_block_spec(config, False, normalization=args.normalization, **stage)
         model = GPTModel(
             config,
             layers,
             VOCABULARY,
             args.max_position_embeddings,
-            pre_process=parallel_state.is_pipeline_first_stage(),
-            post_process=parallel_state.is_pipeline_last_stage(),
+            pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, **stage),
+            post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, **stage),
             share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
             position_embedding_type=args.position_embedding_type,
-            mtp_block_spec=get_gpt_mtp_block_spec(config, layers, False) if args.mtp_num_layers else None,
+            mtp_block_spec=get_gpt_mtp_block_spec(config, layers, False, **stage) if args.mtp_num_layers else None,
+            **stage,
+            **hosts.current().global_groups(),
         )
         if model.mtp_process and model.share_embeddings_and_output_weights:
             model.output_layer.weight = None  # Megatron 0.12 allocates it on a later stage, then fails on finding it
@@ -89,6 +92,15 @@ def build_models(args: Namespace, config: Any) -> list[Any]:
     return models
 
 
-def select_chunk(index: int) -> None:
-    if parallel_state.get_virtual_pipeline_model_parallel_world_size() is not None:
-        parallel_state.set_virtual_pipeline_model_parallel_rank(index)
+def model_states(models: list[Any], sharded: bool) -> dict[str, Any]:
+    states = {}
+    for index, model in enumerate(models):
+        _turn_to(index)
+        metadata = hosts.current().sharding_metadata()
+        states[f"model{index}"] = model.sharded_state_dict(**metadata) if sharded else model.state_dict()
+    return states
+
+
+def _turn_to(chunk: int) -> dict[str, Any]:
+    is_virtual = parallel_state.get_virtual_pipeline_model_parallel_world_size() is not None
+    return dict(hosts.current().virtual_stage(chunk if is_virtual else None))

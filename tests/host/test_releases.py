@@ -1,0 +1,127 @@
+"""What must hold on every release, through its real training loop.
+
+The yardstick is a run that pretrain_gpt.py of 0.12.1 logged and saved under the first release of this package.
+EMERGING_OPTIMIZERS names, for the tests beside a host's own Muon, the folders that have its library: `16=path:17=...`.
+"""
+
+import os
+import shutil
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.host.launching import FAKE_NPU, MEGATRON_LM, MINDSPEED, ON_CPU, OURS, RELEASES, release_of, start
+from tests.support.released import PRETRAINED, RELEASED, expected_log
+
+HOSTS = [pytest.param((path, OURS), id=f"0.{release_of(path)}") for path in filter(None, [MEGATRON_LM, *RELEASES])]
+if MEGATRON_LM and MINDSPEED:
+    mended = FAKE_NPU + "tests.host.fake_npu.mend_mindspeed()\n" * (release_of(MEGATRON_LM) > 12)
+    HOSTS.append(pytest.param((MEGATRON_LM, mended + OURS), id="MindSpeed"))
+LIBRARIES = dict(item.split("=") for item in os.environ.get("EMERGING_OPTIMIZERS", "").split(":") if item)
+OVERLAP = "--overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 200"
+FORMATS = {"tp": "torch_dist", "ep": "torch"}
+
+# Rank 0 dies as it puts the tracker of the second save in place.
+KILL = """
+import os, signal, sys
+def kill(event, arguments, seen=[]):
+    if event == "os.rename" and "latest_" in str(arguments[1]):
+        seen.append(str(arguments[1]))
+        if seen.count(seen[-1]) == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+sys.addaudithook(kill)
+"""
+NEWER = "import megatron.core.package_info as info; info.__version__ = '0.99.0'\n"
+
+
+@pytest.fixture(params=HOSTS or [pytest.param(None, marks=pytest.mark.skip(reason="no Megatron is named"))])
+def run(request, tmp_path):
+    def run(flags, ranks=2, before="", after="", native=False):
+        common = (
+            f"{ON_CPU.partition('--tokenizer-type')[0]} --data-path {RELEASED}/tokens --data-cache-path {tmp_path}/c"
+        )
+        paths = [LIBRARIES[str(run.release)]] if native else []
+        return start(megatron, ranks, f"{common} {flags}", "" if native else before + set_up + after, paths)
+
+    megatron, set_up = request.param
+    run.release, run.is_plain = release_of(megatron), set_up == OURS
+    return run
+
+
+def assert_ends_as(log, expected, tolerance):
+    assert log.status == 0, log.text[-4000:]
+    for label, values in expected.items():
+        last = -1 if label == "lm loss" else -2  # some releases log a run's second loss as a mean with its first
+        assert log.values(label)[last:] == pytest.approx(values[last:], abs=tolerance, rel=0)
+
+
+def tolerance(name):
+    return 2e-2 if "--bf16" in PRETRAINED[name] else 2e-3
+
+
+@pytest.mark.parametrize("name", PRETRAINED)
+def test_a_run_that_is_killed_in_a_save_resumes_and_ends_as_on_every_release(run, tmp_path, name):
+    flags = f"{PRETRAINED[name]} {OVERLAP} --ckpt-format {FORMATS[name]} --save {tmp_path}/runs --save-interval 1"
+    # A fresh bf16 model depends on the release, so that run starts from the yardstick's weights.
+    begin = f"--load {RELEASED}/v1/pretrain_gpt/tp-torch_dist --no-load-rng" if name == "tp" else "--save-interval 2"
+    killed = run(f"{flags} {begin}", after=KILL)
+    assert killed.status != 0 and "iteration        4/" in killed.text, killed.text[-4000:]
+    assert killed.text.count("taking the place of Megatron's built-in Muon") == (run.release >= 16)
+    assert ("--muon-momentum is 0.95, not its default of 0.9" in killed.text) == (run.release >= 16)
+    resumed = run(f"{flags} --load {tmp_path}/runs")
+    assert_ends_as(resumed, {k: v for k, v in expected_log("v1", name).items() if "norm" in k}, tolerance(name))
+    repeated = 1 if name == "tp" else 2
+    assert len(resumed.losses) == repeated + 1
+    for label in ("grad norm", "params norm"):
+        assert resumed.values(label)[:repeated] == killed.values(label)[-repeated:]
+
+
+@pytest.mark.parametrize("form", ["torch", "torch_dist"])
+@pytest.mark.parametrize("name", PRETRAINED)
+def test_a_released_checkpoint_from_0_12_goes_on_as_its_run_did(run, tmp_path, name, form):
+    source = shutil.copytree(RELEASED / f"v1/pretrain_gpt/{name}-{form}", tmp_path / "runs")
+    log = run(f"{PRETRAINED[name]} --ckpt-format {form} --load {source} --no-load-rng")
+    assert_ends_as(log, expected_log("v1", name), tolerance(name))
+    assert len(log.losses) == 3 and "fresh state" not in log.text
+
+
+def test_qk_clip_runs_once_under_pipelining_and_its_checkpoint_loads_at_another_layout(run, tmp_path):
+    flags = f"{PRETRAINED['tp'].replace('--bf16', '')} --num-layers 2 --qk-clip --qk-clip-threshold 0.5 --train-iters 3"
+    flags += " --muon-tp-mode distributed --lr 1e-3"
+    whole = run(
+        f"{flags} --save {tmp_path}/runs --save-interval 1 --muon-log-interval 1 --tensorboard-dir {tmp_path}/b"
+    )
+    layout = f"--tensor-model-parallel-size 1 --pipeline-model-parallel-size 2 --load {tmp_path}/runs --ckpt-step 1"
+    piped = run(f"{flags} {layout} --no-load-rng {OVERLAP}")
+    assert_ends_as(piped, {label: whole.values(label) for label in ("grad norm", "params norm")}, 2e-3)
+    events = EventAccumulator(str(tmp_path / "b")).Reload().Scalars("muon/max-attention-logit")
+    assert [event.step for event in events] == [1, 2, 3]
+    assert events[0].value > 2 and 0.35 < events[1].value < 1  # a second clip would take it far below 0.5
+
+
+def test_a_newer_release_runs_only_if_it_behaves_as_the_last_that_we_know(run):
+    if run.release < 21:
+        pytest.skip("the newest release stands for a newer one")
+    flags = f"{PRETRAINED['ep']} {OVERLAP}"
+    log = run(flags, before=NEWER)
+    assert_ends_as(log, expected_log("v1", "ep"), tolerance("ep"))
+    assert log.text.count("this Megatron is newer than 0.21") == 1
+    changed = "from megatron.core.distributed import DistributedDataParallel as DDP\n"
+    log = run(flags, before=NEWER + changed + "DDP.start_param_sync = lambda *args, **kwargs: None\n")
+    assert log.status != 0 and not log.losses and "taking the hooks off completes the weights" in log.text
+
+
+@pytest.mark.parametrize("name", PRETRAINED)
+def test_the_hosts_own_muon_gives_the_same_losses_and_its_checkpoints_load_or_are_refused(run, tmp_path, name):
+    if not run.is_plain or str(run.release) not in LIBRARIES:
+        pytest.skip("EMERGING_OPTIMIZERS has no library for this release")
+    flags = PRETRAINED[name].replace("--bf16 --muon-variant normuon", "").replace("--use-distributed-optimizer", "")
+    flags += f" --muon-momentum 0.8 --muon-{'use-' * (run.release < 18)}nesterov"
+    flags += " --muon-split-qkv-per-head --muon-tp-mode auto" * (run.release >= 21 and name == "ep")
+    theirs = run(f"{flags} --save {tmp_path}/runs --save-interval 2", native=True)
+    assert theirs.status == 0 and "mindspeed_muon:" not in theirs.text, theirs.text[-4000:]
+    expected = {"lm loss": theirs.losses, "params norm": theirs.values("params norm")}
+    assert_ends_as(run(flags), expected, 1e-3)
+    resumed = run(f"{flags} --use-distributed-optimizer --load {tmp_path}/runs --ckpt-step 2")
+    assert_ends_as(resumed, {"params norm": expected["params norm"]}, 1e-3)
+    assert "fresh state" not in resumed.text and "update rule" not in resumed.text
