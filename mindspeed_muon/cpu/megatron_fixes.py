@@ -41,6 +41,8 @@ def install() -> None:
             "megatron.core.fp8_utils": _allow_no_fp8_parameters,
             "megatron.core.transformer.moe.moe_utils": _allow_no_router_gemm,
             "megatron.core.models.common.embeddings.rotary_pos_embedding": _cache_rotations_on_cpu,
+            # Without Transformer Engine, the classes that this compares with are not classes.
+            "megatron.core.tensor_parallel.inference_layers": _skip("is_inference_column_parallel_linear"),
             "megatron.core.optimizer": adam.replace_fallback,
         }
     )

@@ -10,6 +10,16 @@ from mindspeed_muon import hosts
 from mindspeed_muon.hosts.settings import config_from, is_selected
 
 
+def register(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
+    patch_manager.register_patch("megatron.core.optimizer.get_megatron_optimizer", factory_wrapper)
+    patch_manager.register_patch(
+        "megatron.core.optimizer.muon.get_megatron_muon_optimizer",
+        get_megatron_muon_optimizer,
+        force_patch=True,
+        create_dummy=True,
+    )
+
+
 def muon_factory(host_factory: Callable[..., Any], current_args: Callable[[], object]) -> Callable[..., Any]:
     @wraps(host_factory)
     def get_megatron_optimizer(config: Any, *args: Any, **kwargs: Any) -> Any:

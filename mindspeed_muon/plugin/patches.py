@@ -10,13 +10,7 @@ from mindspeed_muon.plugin import checkpointing, factory, training
 
 def register(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
     host = hosts.current()
-    patch_manager.register_patch("megatron.core.optimizer.get_megatron_optimizer", factory_wrapper)
-    patch_manager.register_patch(
-        "megatron.core.optimizer.muon.get_megatron_muon_optimizer",
-        factory.get_megatron_muon_optimizer,
-        force_patch=True,
-        create_dummy=True,
-    )
+    factory.register(patch_manager, factory_wrapper)
     wrappers = host.further_patches()
     if importlib.util.find_spec("megatron.training"):  # the older megatron-core wheels do not have it
         wrappers |= {

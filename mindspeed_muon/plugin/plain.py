@@ -7,6 +7,7 @@ from functools import wraps
 from typing import Any
 
 from mindspeed_muon.hosts.settings import is_selected
+from mindspeed_muon.plugin import factory
 from mindspeed_muon.plugin.arguments import read_command_line
 from mindspeed_muon.plugin.feature import MuonOptimizerFeature
 from mindspeed_muon.plugin.patch_manager import PatchManager
@@ -23,7 +24,10 @@ class PlainHost:
             self._patches.register_patch("megatron.training.arguments.validate_args", self.validate_args_wrapper)
         # Patch now, so that the script can import get_megatron_muon_optimizer. With megatron.core alone no
         # arguments will ever come, and OptimizerConfig.optimizer decides.
-        self.patch(read_command_line() if has_training else Namespace(optimizer="muon"))
+        args = read_command_line() if has_training else Namespace(optimizer="muon")
+        if not hasattr(args, "optimizer"):  # perhaps a program that builds its own OptimizerConfig
+            factory.register(self._patches, self.feature.get_megatron_optimizer_wrapper)
+        self.patch(args)
         return self.feature
 
     def patch(self, args: Any) -> None:

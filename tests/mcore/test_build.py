@@ -8,6 +8,7 @@ import megatron.core.optimizer
 import pytest
 import torch
 import torch.distributed as dist
+from megatron.core import package_info
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
@@ -48,6 +49,7 @@ def _with_conditions():
     return start, dict(chunk.named_parameters()), optimizer.param_groups[-1]["lr"]
 
 
+@pytest.mark.skipif(package_info.MINOR >= 16, reason="config_overrides take their place")
 def test_the_factorys_conditions_set_decay_and_learning_rate(ranks):
     start, weights, logged_lr = ranks(2, _with_conditions)[1]
     assert logged_lr == 0.1
@@ -65,7 +67,8 @@ def _one_step(ddp, host, scale=1):
     _, norm, _ = step(chunk, optimizer, scale)
     optimizer.finish_weight_sync()
     held = sum(master.numel() for master in optimizer.get_parameters())
-    return norm, dict(chunk.named_parameters()), held, optimizer.scale_loss(torch.ones(1)).item()
+    weights = {name: parameter.detach() for name, parameter in chunk.named_parameters()}
+    return norm, weights, held, optimizer.scale_loss(torch.ones(1)).item()
 
 
 @pytest.mark.parametrize(
