@@ -2,7 +2,7 @@
 # Llama-3 8B on GPUs, through Megatron-LM's unedited pretrain_gpt.py. Run it on every node.
 # Further flags go to Megatron, and override the recipe's.
 set -euo pipefail
-: "${MEGATRON_LM:?set it to a Megatron-LM core_v0.12.1 checkout}"
+: "${MEGATRON_LM:?set it to a Megatron-LM checkout, 0.12 or later}"
 : "${DATA_PATH:?set it to the prefix of a preprocessed dataset}"
 : "${TOKENIZER:?set it to the name or folder of a Hugging Face tokenizer}"
 : "${CHECKPOINTS:?set it to a directory that all nodes share}"

@@ -22,7 +22,7 @@ def write(ranks, version):
     torch.save(result.tensors, RELEASED / version / "expected.pt")
 
 
-@pytest.mark.parametrize("version", ["v1"])
+@pytest.mark.parametrize("version", ["v1", "v2"])
 @pytest.mark.parametrize("form", ["torch", "torch_dist"])
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_released_checkpoint_opens_whole_and_trains_on(ranks, version, form, size):
