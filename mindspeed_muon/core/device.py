@@ -67,8 +67,15 @@ def synchronize(device_type: str) -> None:
         getattr(torch, device_type).synchronize()
 
 
-def fp32_products(device_type: str, allow_tf32: bool) -> AbstractContextManager[None]:
+@contextmanager
+def fp32_products(device_type: str, allow_tf32: bool) -> Iterator[None]:
     """Set how exact fp32 products are, whatever the rest of the program chose, and restore that afterwards."""
+    # A caller's autocast would run the Gram form in bf16. Unlike `torch.autocast`, this needs no device's support.
+    with _fp32_precision(device_type, allow_tf32), torch._C._DisableAutocast():
+        yield
+
+
+def _fp32_precision(device_type: str, allow_tf32: bool) -> AbstractContextManager[None]:
     if device_type == "npu":
         return setting(getattr(torch, device_type).matmul, "allow_hf32", allow_tf32)
     allow_tf32 = allow_tf32 and device_type == "cuda"

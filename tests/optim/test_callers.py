@@ -174,3 +174,12 @@ def _scaled_steps(overflows, unscales):
 @pytest.mark.parametrize("unscales", [False, True])
 def test_an_overflow_under_a_grad_scaler_on_one_rank_skips_the_step_on_all(ranks, unscales):
     torch.testing.assert_close(ranks(2, _scaled_steps, True, unscales), ranks(2, _scaled_steps, False, True))
+
+
+@each_optimizer
+def test_a_step_inside_autocast_is_the_same_step(make):
+    inside, outside = parameters(SHAPES), parameters(SHAPES)
+    with torch.autocast("cpu", torch.bfloat16):
+        train(make(inside), inside)
+        assert torch.is_autocast_enabled("cpu")
+    torch.testing.assert_close(inside, train(make(outside), outside), rtol=0, atol=0)
