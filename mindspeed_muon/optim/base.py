@@ -116,7 +116,10 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
                 if isinstance(rule := self._rule(groups[parameter], parameter, bool(record.blocks)), Muon):
                     costs[record] = rule.batcher.cost(record)
             owners = Replicas.dense(self._ranks.size() if self._ranks else 1)
-            self._plan.update(zip(new, plan_ownership(records, costs.__getitem__, owners), strict=True))
+            plan = plan_ownership(records, costs.__getitem__, owners)
+            if self._ranks:
+                plan = replicas.where_state_is(plan, [bool(self.state.get(p)) for p in new], self._ranks)
+            self._plan.update(zip(new, plan, strict=True))
 
     def _own_shard(self, parameter: Tensor) -> Shard | None:
         rank = self._ranks.rank() if self._ranks else 0

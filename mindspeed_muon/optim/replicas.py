@@ -10,7 +10,7 @@ from torch import Tensor
 from mindspeed_muon.core.agreement import gather
 from mindspeed_muon.core.exchange import send
 from mindspeed_muon.core.plan.schedule import gradient_messages, weight_messages
-from mindspeed_muon.core.plan.storage import BufferLayout, Storage
+from mindspeed_muon.core.plan.storage import BufferLayout, Shard, Storage
 
 _BUCKET_ELEMENTS = 2**25  # for each rank
 
@@ -28,6 +28,15 @@ def require_same(parameters: Sequence[Tensor], group: dist.ProcessGroup) -> None
             "the ranks of the process group hold different parameters, so they cannot share the work; "
             "start them from the same weights, as DDP does, or pass the group of ranks that are replicas"
         )
+
+
+def where_state_is(plan: Sequence[Storage], has_state: Sequence[bool], group: dist.ProcessGroup) -> list[Storage]:
+    """A parameter that has replaced another, and taken over its state, stays with the rank that holds that state."""
+    kept = []
+    for storage, holds in zip(plan, zip(*gather(has_state, group), strict=True), strict=True):
+        is_elsewhere = len(storage) == 1 and any(holds) and not holds[storage[0].rank]
+        kept.append((Shard(holds.index(True), 0, storage[0].stop),) if is_elsewhere else storage)
+    return kept
 
 
 def on_any_rank(flags: Sequence[bool], device: torch.device, group: dist.ProcessGroup) -> list[bool]:

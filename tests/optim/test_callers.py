@@ -183,3 +183,22 @@ def test_a_step_inside_autocast_is_the_same_step(make):
         train(make(inside), inside)
         assert torch.is_autocast_enabled("cpu")
     torch.testing.assert_close(inside, train(make(outside), outside), rtol=0, atol=0)
+
+
+def _steps_around_a_replacement(sharded, index):
+    make = {"Muon": Muon, "DistMuonAdamW": lambda params: DistMuonAdamW([{"kind": "muon", "params": params}])}
+    optimizer = make[sharded](parameters([(16, 40)] * 4))
+    params = optimizer.param_groups[0]["params"]
+    train(optimizer, params)
+    if index is not None:
+        old, params[index] = params[index], torch.nn.Parameter(params[index].detach().clone())
+        if old in optimizer.state:
+            optimizer.state[params[index]] = optimizer.state.pop(old)
+    return train(optimizer, params, [3])
+
+
+@pytest.mark.parametrize("sharded", ["Muon", "DistMuonAdamW"])
+def test_a_replaced_parameter_keeps_its_state_on_whichever_rank_holds_it(ranks, sharded):
+    expected = ranks(2, _steps_around_a_replacement, sharded, None)
+    for index in range(4):
+        torch.testing.assert_close(ranks(2, _steps_around_a_replacement, sharded, index), expected)
