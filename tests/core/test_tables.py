@@ -51,6 +51,9 @@ def test_no_singular_value_is_reversed_blown_up_or_lost_again(table):
         ((QUINTIC * 2)[:7], "to 0.47 on average"),
         ([(3.4445, 4.7750, 2.0315)] * 5, "by step 2 it takes"),
         ([(0, 0, 0)], "to 0"),
+        ([(2.0315, -4.7750, 3.4445)] * 5, "to 0.5. on average, not to 1"),  # (c, b, a)
+        ([(1, 0, 0)] * 5, "does not raise small"),
+        ([(0.5, 2, -1.5)] * 5, "does not raise small"),
     ],
 )
 def test_a_users_table_that_does_not_orthogonalise_is_refused(table, cause):

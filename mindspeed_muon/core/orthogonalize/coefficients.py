@@ -72,6 +72,7 @@ NANOCHAT: Coefficients = (  # Polar Express for five steps, with a safety margin
 
 _GRID = [index / 1000 for index in range(1, 1001)]
 _LARGEST_RESULT = 2.05  # the first rows of Polar Express reach 2
+_LARGEST_BIAS = 0.4  # one step of the classic cubic iteration, the weakest in use, has 0.375
 _HALF_ROUNDING = 1.001  # by how much a step in fp16 or TF32 may overshoot
 
 
@@ -92,8 +93,13 @@ def why_unsound(table: Coefficients) -> str | None:
                 return f"by step {step} it takes a singular value of {start:g} to {value:.3g}"
         error = sum(abs(value - 1) for value in values) / len(values)
         least_error = min(least_error, error)
+    mean = sum(values) / len(values)
     if error > least_error + 0.25:
-        return f"its last steps move the singular values away from 1, to {sum(values) / len(values):.2g} on average"
+        return f"its last steps move the singular values away from 1, to {mean:.2g} on average"
+    if values[0] <= _GRID[0]:
+        return f"it does not raise small singular values: {_GRID[0]:g} becomes {values[0]:.3g}"
+    if abs(mean - 1) > _LARGEST_BIAS:
+        return f"it takes the singular values to {mean:.2g} on average, not to 1"
     return None
 
 
