@@ -130,6 +130,7 @@ def _table(group: Group) -> Coefficients:
     given = group["coefficients"]
     if isinstance(given, str):
         return named_table(given, group["backend_steps"])
+    checks.require(len(given) == group["backend_steps"], "backend_steps", group["backend_steps"], "the table's length")
     table = tuple((float(a), float(b), float(c)) for a, b, c in given)
     if reason := why_unsound(table):
         raise ValueError(f"coefficients: this table does not orthogonalise: {reason}")

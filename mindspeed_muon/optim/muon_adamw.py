@@ -59,7 +59,7 @@ class MuonAdamW(SavingOptimizer):
         return _OPTIONS[checks.check("kind", group.get("kind"), _COMMON["kind"])]
 
     def _implied(self, group: Group) -> Group:
-        return {"use_muon": group["kind"] == "muon", "cautious": group["kind"] == "muon"}
+        return dict.fromkeys(["use_muon", "cautious", "cautious_wd"], group["kind"] == "muon")
 
     def _check(self, group: Group) -> None:
         self._options(group)
@@ -76,7 +76,7 @@ class MuonAdamW(SavingOptimizer):
         if group["kind"] == "adamw":
             return rules.AdamW(scratch_bytes(like.device.type) // 16)
         changes = {name: group[name] for name in ("nesterov", "scale_mode") if group.get(name) is not None}
-        return nanochat_rule(like, group["ns_steps"], group["ns_dtype"], **changes)
+        return nanochat_rule(like, checks.check("ns_steps", group["ns_steps"], NS_STEPS), group["ns_dtype"], **changes)
 
     def _rates(self, group: Group) -> rules.Rates:
         rest = (*group["betas"], group["eps"]) if group["kind"] == "adamw" else (group["momentum"], group["beta2"] or 0)

@@ -202,3 +202,25 @@ def test_a_replaced_parameter_keeps_its_state_on_whichever_rank_holds_it(ranks, 
     expected = ranks(2, _steps_around_a_replacement, sharded, None)
     for index in range(4):
         torch.testing.assert_close(ranks(2, _steps_around_a_replacement, sharded, index), expected)
+
+
+@each_optimizer
+@pytest.mark.parametrize("option", [{"coefficient_type": "aol"}, {"extra_scale_factor": 0.2}, {"split_qkv": True}])
+def test_a_setting_of_the_megatron_optimizer_is_refused_in_a_group(make, option):
+    with pytest.raises(ValueError, match=f"{min(option)}: .*never read"):
+        make(parameters(SHAPES), **option)
+
+
+@pytest.mark.parametrize(
+    ("maker", "options", "edited"),
+    [
+        ("MuonAdamW muon", {}, "ns_steps"),
+        ("Muon", {"coefficients": [(1.5, -0.5, 0)] * 5}, "backend_steps"),
+    ],
+)
+def test_more_steps_than_the_table_has_are_refused_when_set_between_steps(maker, options, edited):
+    params = parameters(SHAPES)
+    optimizer = MAKERS[maker](params, **options)
+    optimizer.param_groups[0][edited] = 8
+    with pytest.raises(ValueError, match=f"{edited}: got 8"):
+        train(optimizer, params)
