@@ -14,6 +14,10 @@ from typing import NoReturn
 _BEFORE_COMMENT = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|(?<=\S)#|[^#])*""")
 _SINGLE_QUOTED = re.compile(r"'[^']*'|\\\$")
 _TYPOGRAPHIC_QUOTE = re.compile(r"[\u2018\u2019\u201c\u201d]")
+# A byte-order mark before a flag or a comment is where a file without a final newline was joined to the next.
+_JOIN = re.compile(r"\ufeff(?=--|[@#])")
+_HIDDEN_FLAG = re.compile(r"(^\s|[^\w\t\n -~]|\u3164)\s*--[a-z]")  # U+3164 is a blank that counts as a letter
+_LOOKALIKES = "\u2212\u2500\u30fc\uff70\uff20"  # of - and @, apart from Unicode's dashes
 
 
 class FlagFileError(ValueError):
@@ -48,19 +52,21 @@ def expand(arguments: Iterable[str], folder: Path = Path(), reading: tuple[Path,
 
 def _check_visible(word: str) -> None:
     """A flag with a character that only looks right would be taken for a value, or for another flag."""
-    name = word.partition("=")[0]
+    name, where = word.partition("=")[0], f"{word.origin}: " if isinstance(word, Word) else ""
     first = "".join(character for character in name if unicodedata.category(character) != "Cf").strip()[:1]
-    looks_like_flag = first in ("", "@", "\u2212", "\uff20") or unicodedata.category(first) == "Pd"
+    looks_like_flag = first in ("", "@", *_LOOKALIKES) or unicodedata.category(first) == "Pd"
     if looks_like_flag and not name.isascii():
         odd = unicodedata.name(next(character for character in name if not character.isascii()), "unnamed").lower()
-        where = f"{word.origin}: " if isinstance(word, Word) else ""
         raise FlagFileError(f"{where}{word!a} has a typographic or invisible character ({odd}); type it again")
+    if _HIDDEN_FLAG.search(word):
+        raise FlagFileError(f"{where}{word!a} is one word, so the flag in it would be lost; use a plain space")
 
 
 def _words(path: Path, content: bytes) -> Iterator[Word]:
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1):
+    lines = enumerate(re.split(r"\r\n|\r|\n", text), start=1)
+    for number, line in ((number, part) for number, whole in lines for part in _JOIN.split(whole)):
         code = _BEFORE_COMMENT.match(line.replace("\u00a0", " ").replace("\ufeff", ""))
         assert code is not None  # the pattern also matches nothing
         try:

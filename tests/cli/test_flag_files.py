@@ -53,3 +53,23 @@ def test_a_bad_flag_is_reported_with_its_file_and_line(tmp_path, capsys, line):
 def test_the_home_of_a_user_who_does_not_exist_is_reported_with_the_word(capsys):
     assert main(["plan", "@~nouser/x"]) == 2
     assert "@~nouser/x: cannot read" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("first", ["--lr 1", "--lr 1  # a comment"])
+def test_files_joined_without_a_newline_part_at_the_byte_order_mark(tmp_path, first):
+    (tmp_path / "run.args").write_bytes(first.encode() + "--swiglu".encode("utf-8-sig"))
+    assert expand([f"@{tmp_path}/run.args"]) == ["--lr", "1", "--swiglu"]
+
+
+@pytest.mark.parametrize(
+    "before", ["1\u3000--", "1\u200b--", "1\x0c--", "\\ --", "\u3164--", "\ufe0f--", "\x1b--", "\u30fc\u30fc"]
+)
+def test_a_flag_that_would_pass_for_a_value_is_refused(tmp_path, before):
+    (tmp_path / "run.args").write_text(f"--lr {before}swiglu", encoding="utf-8")
+    with pytest.raises(FlagFileError, match=r"run\.args:1: .*swiglu"):
+        expand([f"@{tmp_path}/run.args"])
+
+
+def test_a_value_may_hold_dashes():
+    words = ["--name", "try --swiglu", "--save", "\u5b9e\u9a8c--a"]
+    assert expand(words) == words
