@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 
 def is_finite(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    try:
+        return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    except OverflowError:  # an integer too large for a float
+        return False
 
 
 class Values(NamedTuple):
@@ -37,6 +40,7 @@ NON_NEGATIVE = Values("a number of 0 or more", lambda value: is_finite(value) an
 FRACTION = Values("a number from 0 up to, but not including, 1", lambda v: is_finite(v) and 0 <= v < 1, float)
 _EXPONENT = Values("0 to 1", lambda value: is_finite(value) and 0 <= value <= 1, float)
 _MEBIBYTES = Values("a number above 0, and at most 1e12", lambda value: is_finite(value) and 0 < value <= 1e12, float)
+STEP_COUNT = Values("an integer from 1 to 1000", lambda value: integer_from(1).accepts(value) and value <= 1000, int)
 _PATTERNS = Values(
     "a list of name patterns", lambda v: isinstance(v, list | tuple) and all(isinstance(p, str) for p in v), tuple
 )
@@ -97,7 +101,7 @@ class MuonConfig:
         one_of("aol", "cans", "deepseekv4", "polar_express", "quintic", "simple"),
         "Newton-Schulz coefficient table: aol, cans, deepseekv4, polar_express, quintic or simple.",
     )
-    num_ns_steps: int = _setting(5, integer_from(1), "Number of Newton-Schulz steps.")
+    num_ns_steps: int = _setting(5, STEP_COUNT, "Number of Newton-Schulz steps.")
     ns_algorithm: str = _tuning(
         "auto", one_of("auto", "standard", "gram"), "Form of the iteration; auto chooses for each shape and device."
     )

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_muon.config import CHOICES, FRACTION, Values, integer_from, is_finite
+from mindspeed_muon.config import CHOICES, FRACTION, STEP_COUNT, Values, is_finite
 from mindspeed_muon.core import rules
 from mindspeed_muon.core.engine import Engine
 from mindspeed_muon.core.orthogonalize.coefficients import Coefficients, why_unsound
@@ -25,7 +25,7 @@ _OPTIONS = {
     "momentum": FRACTION,
     "nesterov": checks.FLAG,
     "backend": checks.among("newtonschulz5"),
-    "backend_steps": integer_from(1),
+    "backend_steps": STEP_COUNT,
     "scale_mode": checks.among(*CHOICES["scale_mode"]),
     "ns_dtype": checks.NS_DTYPE,
 }

@@ -215,6 +215,8 @@ def test_host_options_that_cannot_be_honoured_are_refused_by_name(options, error
         "--muon-extra-scale-factor inf",
         "--muon-scratch-mb 0",
         "--muon-scratch-mb 1e308",
+        "--muon-num-ns-steps 99999999999999999999",
+        pytest.param(f"--muon-log-interval {'9' * 400}", id="an integer beyond any float"),
         "--muon-coefficient-type quintik",
         "--lion-beta1 1 --muon-scalar-optimizer lion",
         "--lion-beta2 0.5",
