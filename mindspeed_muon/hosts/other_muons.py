@@ -18,7 +18,12 @@ from mindspeed_muon.mcore.checkpoint.saved_shards import SavedShard
 from mindspeed_muon.mcore.routing import ModelParameter
 from mindspeed_muon.mcore.shards import RankState
 
-_STATE_KEY = re.compile(r"(?:chained_\d+\.)*optimizer\.state\.(fp32_param|momentum_buffer|exp_avg|exp_avg_sq)\.(.+)")
+_STATE_KEY = re.compile(
+    r"(?:chained_\d+\.)*optimizer\.state\.(fp32_param|param|momentum_buffer|exp_avg|exp_avg_sq)\.(.+)"
+)
+_RESAVE = (
+    f"save it once more under that Muon, as torch_dist and with --dist-ckpt-optim-fully-reshardable, or {START_AFRESH}"
+)
 _STEP_KEYS = ("step", "common_step")
 
 
@@ -33,8 +38,10 @@ class MegatronsMuon:
 
     def sharded(self, keys: Sequence[str]) -> tuple[dict[str, Any], dict[str, dict[str, str]]]:
         stored: dict[str, dict[str, str]] = defaultdict(dict)
+        if any("optimizer.distributed." in key and ".bucket_idx_" in key for key in keys):
+            raise CheckpointError(f"{self.refusal('its Adam state lies in buckets that name no parameter')}; {_RESAVE}")
         for match in filter(None, map(_STATE_KEY.fullmatch, keys)):
-            stored[match[2]][match[1]] = match[0]
+            stored[match[2]][MASTER if match[1] == "param" else match[1]] = match[0]
         saved = self._checkpoint.get("optimizer", {})
         counts = list(_step_counts(saved))
         described: dict[str, Any] = {
@@ -45,8 +52,7 @@ class MegatronsMuon:
         return {**self._header(), "parameters": dict.fromkeys(stored, described)}, dict(stored)
 
     def by_name(self, owned: RankState, model_file: Path) -> dict[str, Any]:
-        way_out = f"convert it to torch_dist with that Muon first, or {START_AFRESH}"
-        raise CheckpointError(f"{model_file}: {self.refusal('its torch format names no parameter')}; {way_out}")
+        raise CheckpointError(f"{model_file}: {self.refusal('its torch format names no parameter')}; {_RESAVE}")
 
     def _header(self) -> dict[str, Any]:
         args = self._args

@@ -1,6 +1,7 @@
 """Options of the host that Muon cannot honour. Both the feature and `build_optimizer` refuse them from here."""
 
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -30,6 +31,7 @@ _REFUSED = {
     "fp4_param_gather": "--fp4-param-gather: Muon keeps bf16 or fp32 weights; remove it (fp4 compute can stay)",
     "reuse_grad_buf_for_mxfp8_param_ag": "--reuse-grad-buf-for-mxfp8-param-ag: Muon keeps no fp8 weights; remove it",
     "moe_single_grouped_weight": "--moe-single-grouped-weight: Muon cannot see into a GroupedTensor; remove it",
+    "moe_single_grouped_bias": "--moe-single-grouped-bias: Muon cannot see into a GroupedTensor; remove it",
     "optimizer_cuda_graph": "--optimizer-cuda-graph: a step of Muon reads the gradient norm on the host; remove it",
     "embedding_min_norm": "--embedding-min-norm: Muon does not bound the embeddings' norms; remove it",
     "dsa_indexer_clip_grad": "--dsa-indexer-clip-grad: Muon clips the indexer with the rest; remove it",
@@ -66,14 +68,22 @@ def refuse_unsupported(muon: MuonConfig, *sources: object) -> None:
             raise AssertionError("--overlap-param-gather needs layer-wise Muon; add --use-distributed-optimizer")
         if not option("overlap_grad_reduce"):
             raise AssertionError("--overlap-param-gather needs --overlap-grad-reduce; add it")
-        if option("external_cuda_graph") or option("cuda_graph_impl") in ("transformer_engine", "full_iteration"):
+        graphs = f"{option('cuda_graph_impl')} {option('cuda_graph_scope')}"
+        if option("external_cuda_graph") or "transformer_engine" in graphs or "full_iteration" in graphs:
             raise ValueError(
-                "--external-cuda-graph, or this --cuda-graph-impl, skips the forward hooks that Muon's "
-                "--overlap-param-gather needs; remove one"
+                "--external-cuda-graph, or this --cuda-graph-impl or --cuda-graph-scope, skips the forward hooks "
+                "that Muon's --overlap-param-gather needs; remove one"
             )
     for name, its_flag in _NOT_TO_OWNERS.items():
         if muon.layer_wise and (option(name) or option(f"ddp_{name}")):
             raise ValueError(f"{its_flag}: Muon reduces each gradient to its owner, past that code; remove it")
+    if re.search("-(param|wgrad)-", str(option("tensor_metrics"))):
+        raise ValueError(
+            "--tensor-metrics reads parameters and their gradients from Megatron's own optimizers only; "
+            "remove those metrics, and see --muon-log-interval"
+        )
+    if muon.layer_wise and option("nccl_ub"):
+        raise ValueError("--use-nccl-ub: Muon's weights would lie outside the registered memory; remove it")
     if any(getattr(source, "decoupled_weight_decay", True) is False for source in sources):
         raise ValueError("decoupled_weight_decay=False: Muon's weight decay is always decoupled; leave it True")
     for name in ("gtp_weight_remat_size", "expert_gtp_weight_remat_size"):

@@ -1,8 +1,9 @@
 """Muon's settings as a host holds them: under its spellings, and out of sight of its own Muon where it has one."""
 
+import copy
 import dataclasses
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from mindspeed_muon.config import SETTINGS, MuonConfig, destination, flag
@@ -86,6 +87,11 @@ def take_over(args: Any, hosts_defaults: Mapping[str, Any]) -> list[str]:
             notes.append(note)
     if getattr(args, "qk_clip", False):  # or the host would clip a second time
         args.qk_clip, args.muon_qk_clip = False, True
+        notes.append("--qk-clip is ours, and --muon-log-interval logs the largest logit")
+    if getattr(args, "position_embedding_type", None) == "learned_absolute":
+        notes.append("position embeddings take the scalar rule, unless --muon-include names them")
+    if getattr(args, "multi_latent_attention", False) and getattr(args, ALIASES["split_per_head"], False):
+        notes.append("--muon-split-qkv-per-head splits MLA's up-projections too")
     return notes
 
 
@@ -94,13 +100,24 @@ def hide_from_validation(args: Any) -> None:
     if is_layer_wise(args):
         args.use_distributed_optimizer = True
     if releases.imported() >= releases.HAS_OWN_MUON and not dataclasses.is_dataclass(args):
-        args.optimizer = "adam"
+        setattr(args, ALIASES["layer_wise"], is_layer_wise(args))
+        args.optimizer, args.use_layer_wise_distributed_optimizer = "adam", False
         setattr(args, _HIDDEN, True)
 
 
 def reveal(args: Any) -> None:
     if vars(args).pop(_HIDDEN, False):
         args.optimizer = "muon"
+
+
+def print_args_wrapper(host_print: Callable[..., None]) -> Callable[..., None]:
+    """The host prints its table of arguments while it validates them."""
+
+    def print_args(title: str, args: Any, *rest: Any, **kwargs: Any) -> None:
+        reveal(shown := copy.copy(args))
+        host_print(title, shown, *rest, **kwargs)
+
+    return print_args
 
 
 def settle_layer_wise(args: Any) -> None:

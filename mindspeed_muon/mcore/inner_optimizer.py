@@ -38,9 +38,14 @@ class InnerOptimizer(torch.optim.Optimizer):
         """Take up masters that a caller has replaced in `param_groups`, as one that offloads them does."""
         if [len(group["params"]) for group in self.param_groups] != list(map(len, self._members)):
             raise ValueError("parameters were added to or taken from param_groups; build the optimizer again")
+        ours = {shard.master for shard in self._owned.shards}
         for group, members in zip(self.param_groups, self._members, strict=True):
+            for name in filter(group.get, ("maximize", "amsgrad", "nesterov", "dampening")):
+                raise ValueError(f"a group in param_groups sets {name}, which Muon would not read there; remove it")
             for master, shard in zip(group["params"], members, strict=True):
                 if master is not shard.master:
+                    if master in ours:
+                        raise ValueError(f"{shard.record.name} was moved within param_groups; keep their order")
                     moments = self.state.pop(shard.master, {})
                     self.state[master], shard.master = self.state.get(master) or moments, master
                 self.state.setdefault(master, {})
@@ -57,9 +62,12 @@ class InnerOptimizer(torch.optim.Optimizer):
 
     def _rates(self, group: dict[str, Any], engine: Engine) -> Rates:
         muon, host = self._owned.config, self._host_config
-        rest: tuple[float, ...] = (host.adam_beta1, host.adam_beta2, group.get("eps", host.adam_eps))
+        rest: tuple[float, ...] = (
+            *group.get("betas", (host.adam_beta1, host.adam_beta2)),
+            group.get("eps", host.adam_eps),
+        )
         if isinstance(engine.rule, Muon):
-            rest = muon.momentum, muon.beta2
+            rest = group.get("momentum", muon.momentum), muon.beta2
         elif isinstance(engine.rule, Lion):
-            rest = muon.lion_beta1, muon.lion_beta2
+            rest = group.get("betas", (muon.lion_beta1, muon.lion_beta2))
         return Rates(*map(float, (group["lr"], group["weight_decay"], *rest)))

@@ -78,8 +78,9 @@ class MuonOptimizer(MegatronOptimizer):
         return False
 
     def _follow_callers(self) -> None:
+        in_model = {tensor for chunk in self.model_chunks for tensor in chunk.parameters()}
         for parameter in self.owned.trainable:
-            if not parameter.placed.is_in_model():
+            if parameter.tensor not in in_model:
                 raise ValueError(f"{parameter.record.name} was replaced by another Parameter; wrap the model again")
         self.optimizer.follow_groups()
         for shard in self.owned.shards:

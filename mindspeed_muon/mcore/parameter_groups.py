@@ -62,7 +62,9 @@ class Grouping:
         placed, asked = parameter.placed, self.overrides(parameter.placed)
         if unknown := asked.keys() - {"optimizer", "wd_mult", "lr_mult", *_GROUP_OPTIONS}:
             raise ValueError(f"config_overrides sets {min(unknown)} for {placed.name}, which Muon would not read")
-        if self.muon.apply_wd_to_qk_layernorm and is_qk_norm(placed):
+        norms_decay = getattr(self.host_config, "rmsnorm_weight_decay_mult", None)
+        is_settled = norms_decay is not None and placed.has("is_rmsnorm_weight")
+        if self.muon.apply_wd_to_qk_layernorm and is_qk_norm(placed) and not is_settled:
             asked["wd_mult"] = asked.get("wd_mult") or 1.0
         # The embedding's copy on an MTP stage is untagged, and would drift away at another learning rate.
         tagged = placed.has("is_embedding_or_output_parameter") or placed.has("shared_embedding")

@@ -53,9 +53,6 @@ class PlacedParameter:
     def has(self, tag: str) -> bool:
         return bool(getattr(self.tensor, tag, False))
 
-    def is_in_model(self) -> bool:
-        return self.module._parameters.get(self.leaf) is self.tensor
-
 
 def own_linears(layer: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """The modules that hold a layer's own weight: itself, or what it wraps, and copies of that. No adapter does."""

@@ -13,6 +13,7 @@ from mindspeed_muon.mcore.layouts import UNKNOWN_AXIS, Layouts
 from mindspeed_muon.mcore.placed import PlacedParameter
 from mindspeed_muon.mcore.topology import Topology
 
+SUMMED_OVER_STAGES = ("pipeline_parallel", "flextron_router_pp_sync")  # the tags by which Megatron finds them
 TABLE = "a table, a head or a vector"
 _NEEDED = {
     "split_glu": "no trainable matrix is the linear_fc1 of a gated MLP",
@@ -77,7 +78,7 @@ class Router:
             tp_axis=self.layouts.tp_axis(placed, blocks),
             expert=expert,
             embedding=embedding and not blocks,
-            cross_stage=(placed.has("shared_embedding") and is_matrix) or placed.has("pipeline_parallel"),
+            cross_stage=(placed.has("shared_embedding") and is_matrix) or any(map(placed.has, SUMMED_OVER_STAGES)),
         )
         if placed.tensor.requires_grad:
             self._check(placed, record)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mindspeed_muon import hosts
+from mindspeed_muon.hosts.settings import print_args_wrapper
 from mindspeed_muon.plugin import checkpointing, factory, training
 
 
@@ -16,6 +17,7 @@ def register(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
         wrappers |= {
             f"{host.training}.should_disable_forward_pre_hook": training.should_disable_forward_pre_hook_wrapper,
             f"{host.training}.train_step": training.train_step_wrapper,
+            "megatron.training.arguments._print_args": print_args_wrapper,
             "megatron.training.utils.calc_params_l2_norm": training.calc_params_l2_norm_wrapper,
             f"{host.checkpointing}.save_checkpoint": checkpointing.save_checkpoint_wrapper,
             f"{host.checkpointing}.generate_state_dict": checkpointing.generate_state_dict_wrapper,

@@ -88,8 +88,9 @@ def test_the_table_lists_every_rank_and_the_flags_that_it_did_not_use(capsys):
         ("--muon-momentun 0.9", "--muon-momentun: no such flag"),
         ("--hybrid-override-pattern M*", "--hybrid-override-pattern changes the model"),
         ("--fp16", "--fp16"),
-        ("--tensor-model-parallel-size 16", "--num-query-groups (8)"),
+        ("--tensor-model-parallel-size 3 --world-size 6", "--num-attention-heads (32)"),
         ("--pipeline-model-parallel-size 3 --world-size 6", "--num-layers (32) cannot be shared out"),
+        ("--moe-layer-freq [1]*99999999999999999999", "--moe-layer-freq"),
         ("--moe-layer-freq __import__('os')", "--moe-layer-freq"),
     ],
 )

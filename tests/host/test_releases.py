@@ -5,6 +5,7 @@ EMERGING_OPTIMIZERS names, for the tests beside a host's own Muon, the folders t
 """
 
 import os
+import re
 import shutil
 
 import pytest
@@ -67,6 +68,7 @@ def test_a_run_that_is_killed_in_a_save_resumes_and_ends_as_on_every_release(run
     killed = run(f"{flags} {begin}", after=KILL)
     assert killed.status != 0 and "iteration        4/" in killed.text, killed.text[-4000:]
     assert killed.text.count("taking the place of Megatron's built-in Muon") == (run.release >= 16)
+    assert re.search(r"^  optimizer \.+ muon$", killed.text, re.MULTILINE)
     assert ("--muon-momentum is 0.95, not its default of 0.9" in killed.text) == (run.release >= 16)
     resumed = run(f"{flags} --load {tmp_path}/runs")
     assert_ends_as(resumed, {k: v for k, v in expected_log("v1", name).items() if "norm" in k}, tolerance(name))
@@ -125,3 +127,14 @@ def test_the_hosts_own_muon_gives_the_same_losses_and_its_checkpoints_load_or_ar
     resumed = run(f"{flags} --use-distributed-optimizer --load {tmp_path}/runs --ckpt-step 2")
     assert_ends_as(resumed, {"params norm": expected["params norm"]}, 1e-3)
     assert "fresh state" not in resumed.text and "update rule" not in resumed.text
+
+
+def test_the_masters_of_the_hosts_layer_wise_muon_load_once_it_saves_them_by_parameter(run, tmp_path):
+    if not run.is_plain or str(run.release) not in LIBRARIES or run.release < 21:
+        pytest.skip("needs a release whose layer-wise Muon uses the distributed Adam, and its library")
+    flags = PRETRAINED["tp"].replace("--muon-variant normuon", "--muon-momentum 0.8 --tensor-model-parallel-size 1")
+    theirs = run(f"{flags} --save {tmp_path}/runs --save-interval 2 --dist-ckpt-optim-fully-reshardable", native=True)
+    resumed = run(f"{flags} --load {tmp_path}/runs --ckpt-step 2 --optimizer dist_muon --disable-gloo-process-groups")
+    assert_ends_as(resumed, {"params norm": theirs.values("params norm")}, 3e-3)
+    run(f"{flags} --save {tmp_path}/buckets --save-interval 9", native=True)
+    assert "--dist-ckpt-optim-fully-reshardable, or" in run(f"{flags} --load {tmp_path}/buckets").text

@@ -96,6 +96,19 @@ def another_parameter(trainer):
     layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
 
 
+def another_module(trainer):
+    mlp = trainer.models[0].decoder.layers[0].mlp
+    mlp.linear_fc1 = torch.nn.Linear(2, 2)
+
+
+def another_order(trainer):
+    max((group["params"] for group in trainer.optimizer.param_groups), key=len).reverse()
+
+
+def an_unread_option(trainer):
+    trainer.optimizer.param_groups[0]["maximize"] = True
+
+
 def another_shape(trainer):
     state = next(iter(trainer.optimizer.state.values()))
     state.update({name: tensor.flatten()[:1] for name, tensor in state.items()})
@@ -120,12 +133,29 @@ def _refusal(change):
     ("change", "named"),
     [
         (another_parameter, "linear_fc1.weight was replaced"),
+        (another_module, "linear_fc1.weight was replaced"),
+        (another_order, "moved within param_groups"),
+        (an_unread_option, "sets maximize"),
         (another_shape, "must be a tensor of shape"),
         (another_fp32_master, "its own master"),
     ],
 )
 def test_what_cannot_be_followed_on_one_rank_stops_all(ranks, change, named):
     assert all(named in message for message in ranks(2, _refusal, change))
+
+
+def _step_with_group_options(flags, options):
+    trainer = runs.make_trainer(flags)
+    for group in trainer.optimizer.param_groups:
+        group.update(options)
+    trainer.step(), trainer.step()
+    return runs.snapshot(trainer)
+
+
+def test_a_groups_own_momentum_and_betas_mean_what_the_flags_do(ranks):
+    by_flags = ranks(1, _step_with_group_options, "--muon-momentum 0.5 --adam-beta1 0.6 --adam-beta2 0.7", {})
+    by_groups = ranks(1, _step_with_group_options, "", {"momentum": 0.5, "betas": (0.6, 0.7)})
+    torch.testing.assert_close(runs.merge(by_groups), runs.merge(by_flags), rtol=0, atol=0)
 
 
 def _matrix_rates_on_a_checkpoints_schedule():

@@ -175,6 +175,14 @@ def test_post_validation_alone_also_rewrites_and_warns():
         ({"decoupled_weight_decay": False}, ValueError, "decoupled_weight_decay"),
         ({"gtp_weight_remat_size": 2}, ValueError, "gtp_weight_remat_size 2"),
         ({"muon_split_glu": True, "moe_mlp_glu_interleave_size": 8}, ValueError, "--moe-mlp-glu-interleave-size"),
+        ({"moe_single_grouped_bias": True}, ValueError, "--moe-single-grouped-bias"),
+        ({"tensor_metrics": ["layer-param-l2:3"]}, ValueError, "--tensor-metrics"),
+        (
+            dict.fromkeys(["use_distributed_optimizer", "overlap_param_gather", "overlap_grad_reduce"], True)
+            | {"cuda_graph_scope": ["full_iteration"]},
+            ValueError,
+            "--cuda-graph-scope",
+        ),
         ({"yaml_cfg": "a.yaml"}, ValueError, "--yaml-cfg"),
         ({"non_persistent_ckpt_type": "local"}, ValueError, "--non-persistent-ckpt-type local"),
         ({"optimizer_selection": "fused_ema_adamw"}, ValueError, "--optimizer-selection fused_ema_adamw"),

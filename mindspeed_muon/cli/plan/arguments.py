@@ -162,7 +162,7 @@ def _layer_pattern(text: str) -> int | list[int]:
 
     try:
         pattern = value(ast.parse(text, mode="eval").body)
-    except (SyntaxError, TypeError, ValueError):
+    except (SyntaxError, TypeError, ValueError, OverflowError, MemoryError):
         pattern = None
     if isinstance(pattern, list) or (isinstance(pattern, int) and pattern > 0):
         return pattern
