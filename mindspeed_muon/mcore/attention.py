@@ -80,6 +80,10 @@ class AttentionLayer:
         gates = queries * getattr(config, "attention_output_gate", False)
         return {module.linear_qkv: [alpha] * queries + [0.0] * gates + [1 - alpha] * size + [0.0] * size}
 
+    def other_rows(self, linear: nn.Module) -> int:
+        """How many rows at the end of one of those layers belong to no head."""
+        return 0
+
 
 def scaled_parameters(layer: nn.Module) -> list[nn.Parameter] | None:
     """Those whose rows are the layer's outputs, inside any wrapper. None if an adapter adds to the outputs too."""

@@ -46,7 +46,8 @@ class LogitProbe:
             if parameters is None:
                 raise ValueError(f"--qk-clip cannot scale what an adapter adds to Q or K of {layer.name}; remove one")
             for parameter in parameters:
-                if not parameter.requires_grad or len(parameter) * sharing != layer.units * len(exponents):
+                of_heads = len(parameter) - layer.other_rows(linear)
+                if not parameter.requires_grad or of_heads * sharing != layer.units * len(exponents):
                     raise ValueError(
                         f"--qk-clip needs the Q and K weights of {layer.name} trainable, and laid out by head"
                     )
@@ -107,7 +108,7 @@ class LogitProbe:
                 index, exponents = self._targets[shard.parameter.tensor]
                 factors = (threshold / maxima[index].clamp(min=threshold))[:, None].pow(exponents)
                 with opened([shard.state()], MASTER) as (master,):
-                    master.view(factors.numel(), -1).mul_(factors.view(-1, 1))
+                    master.view(len(shard.parameter.tensor), -1)[: factors.numel()].mul_(factors.view(-1, 1))
 
 
 def _is_training_forward(layer: AttentionLayer) -> bool:
