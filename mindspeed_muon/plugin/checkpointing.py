@@ -11,9 +11,9 @@ from typing import Any
 import torch.distributed as dist
 
 from mindspeed_muon import hosts
-from mindspeed_muon.core.agreement import failing_together
+from mindspeed_muon.core.agreement import failing_together, gather
 from mindspeed_muon.core.device import setting
-from mindspeed_muon.mcore.checkpoint import directory
+from mindspeed_muon.mcore.checkpoint import directory, disks
 from mindspeed_muon.mcore.checkpoint.header import CheckpointError
 from mindspeed_muon.mcore.checkpoint.save_and_load import Loading, Saving, naming_the_file, saving
 from mindspeed_muon.plugin.calls import Call
@@ -26,6 +26,11 @@ def _model_file(folder: Path) -> Path:
     """The host's own name for it."""
     name = Path(importlib.import_module("megatron.training.checkpointing").get_checkpoint_name("", 0))
     return folder.joinpath(*name.parts[-2:])
+
+
+def _may_be_local() -> bool:
+    """Whether the nodes may each have a disk of their own."""
+    return bool(getattr(hosts.current().checkpoint_options(), "no_shared_storage", False))
 
 
 def save_checkpoint_wrapper(host_save: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,7 +48,10 @@ def save_checkpoint_wrapper(host_save: Callable[..., Any]) -> Callable[..., Any]
         model_file = _model_file if form == "torch" and host.saves_optimizer() else None
         iteration = None if kwargs.get("release") else call.argument(0, "iteration")
         _require_atomic_tracker(root)
-        with saving(call.optimizer, root, iteration, model_file) as (target, optimizer), ExitStack() as redirected:
+        with (
+            saving(call.optimizer, root, iteration, model_file, _may_be_local()) as (target, optimizer),
+            ExitStack() as redirected,
+        ):
             if target != root:
                 redirected.enter_context(setting(options, "save", str(target)))
                 redirected.enter_context(setting(options, "async_save", False))
@@ -89,10 +97,17 @@ def load_checkpoint_wrapper(host_load: Callable[..., Any]) -> Callable[..., Any]
             return call.run()
         root = kwargs.get("load_dir") or getattr(host.checkpoint_options(), kwargs.get("load_arg", "load"))
         if root is not None:
-            directory.finish_interrupted_swap(Path(root))
+            # A survey writes, and a folder that is only loaded from may be read-only.
+            is_local = _may_be_local() and any(gather(Path(root, ".staging").is_dir()))
+            directory.finish_interrupted_swap(Path(root), disks.survey(Path(root)) if is_local else None)
+            directory.require_tracker_on_all_or_none(Path(root))
         token = _loading.set(loading := Loading(call.optimizer))
         try:
             result = call.run(loading)
+        except CheckpointError as error:
+            if _may_be_local() and str(error).endswith("is missing"):
+                raise CheckpointError(f"{error}; {disks.MERGE_DISKS}") from error
+            raise
         except SystemExit as stop:
             if stop.code or stop.__context__ is None:
                 raise

@@ -8,9 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch.distributed as dist
-
 from mindspeed_muon.core.agreement import failing_together, gather
+from mindspeed_muon.mcore.checkpoint.disks import MERGE_DISKS, Disks, shared
 from mindspeed_muon.mcore.checkpoint.header import CheckpointError
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -67,30 +66,47 @@ def copy_atomically(source: str, target: str) -> None:
 
 
 @contextmanager
-def save_root(root: Path, iteration: int | None) -> Iterator[Path]:
+def save_root(root: Path, iteration: int | None, disks: Disks) -> Iterator[Path]:
     """Where to save. That is `root`, unless the save would overwrite the very checkpoint that the tracker names.
 
     Then it goes to a staging directory, and is swapped in when complete.
     """
     target, staging = iteration_directory(root, iteration), root / ".staging"
-    if not gather(dist.get_rank() == 0 and tracked_directory(root) == target and target.is_dir())[0]:
+    if not any(gather(disks.is_keeper and tracked_directory(root) == target and target.is_dir())):
         yield root
-        return
-    with failing_together(CheckpointError):
-        if dist.get_rank() == 0:
-            shutil.rmtree(staging, ignore_errors=True)
-    yield staging
-    with failing_together(CheckpointError):
-        if dist.get_rank() == 0:
-            target.rename(staging / "replaced")
-            iteration_directory(staging, iteration).rename(target)
-            shutil.rmtree(staging)
+    else:
+        with failing_together(CheckpointError):
+            if disks.is_keeper:
+                shutil.rmtree(staging, ignore_errors=True)
+        yield staging
+        with failing_together(CheckpointError):
+            # A node's own disk may lack either of the two.
+            if disks.is_keeper and iteration_directory(staging, iteration).is_dir():
+                if target.is_dir():
+                    target.rename(staging / "replaced")
+                iteration_directory(staging, iteration).rename(target)
+                shutil.rmtree(staging)
+    if disks.count > 1:  # the host has written the tracker on the first node only
+        with failing_together(CheckpointError):
+            if disks.is_keeper:
+                with AtomicText(root / TRACKER) as tracker:
+                    tracker.write("release" if iteration is None else str(iteration))
 
 
-def finish_interrupted_swap(root: Path) -> None:
+def require_tracker_on_all_or_none(root: Path) -> None:
+    """Ranks that see none would start afresh, while the others wait for them."""
+    sees = gather((root / TRACKER).is_file())
+    if any(sees) and not all(sees):
+        raise CheckpointError(
+            f"{root / TRACKER} is there for rank {sees.index(True)}, but not for rank {sees.index(False)}; "
+            f"{MERGE_DISKS}"
+        )
+
+
+def finish_interrupted_swap(root: Path, disks: Disks | None = None) -> None:
     """A kill between the two renames of `save_root` leaves the complete new checkpoint in staging."""
     with failing_together(CheckpointError):
-        if dist.get_rank() == 0 and (root / ".staging" / "replaced").is_dir():
+        if (disks or shared()).is_keeper and (root / ".staging" / "replaced").is_dir():
             target = tracked_directory(root)
             if target is not None and not target.exists():
                 (root / ".staging" / target.name).rename(target)

@@ -17,11 +17,15 @@ from mindspeed_muon.mcore.checkpoint.saved_shards import SavedShard, saved_shard
 from mindspeed_muon.mcore.shards import RankState
 
 
-def write(owned: RankState, model_file: Path) -> dict[str, Any]:
-    """Write this rank's file. Returns what the model's file must hold as its optimizer state: a header and an index."""
+def write(owned: RankState, model_file: Path, is_shared: bool = True) -> dict[str, Any]:
+    """Write this rank's file. Returns what the model's file must hold as its optimizer state: a header and an index.
+
+    Replicas share the writing out only if they share a folder too.
+    """
     save_id, rank = gather(uuid.uuid4().hex)[0], dist.get_rank()
     header = {**make_header(owned), "save_id": save_id, "model_shard": _model_shard(owned)}
-    shards, path = [shard for shard in owned.shards if shard.is_main_replica], f"{model_file.parent.name}/{_name(rank)}"
+    shards = [shard for shard in owned.shards if shard.is_main_replica or not is_shared]
+    path = f"{model_file.parent.name}/{_name(rank)}"
     with failing_together(CheckpointError):
         parameters = {}
         for shard in shards:  # copies, because saving a view writes all of its buffer
@@ -49,13 +53,19 @@ def read(owned: RankState, model_file: Path, header: dict[str, Any]) -> dict[str
         )
     files: dict[int, dict[str, Any]] = {}
     parameters, version = defaultdict(list), header["version"]
+
+    def path_of(rank: int) -> Path:
+        return model_file.parent.parent / (f"muon/rank_{rank:05d}.pt" if version == 1 else header["files"][rank])
+
     for shard in owned.shards:
         name = shard.record.name
+        writers = defaultdict(list)
         for rank, start, stop in header["index"].get(name, []):
+            writers[start, stop].append(rank)
+        for (start, stop), replicas in writers.items():
             if start < shard.shard.stop and shard.shard.start < stop:
-                path = model_file.parent.parent / (
-                    f"muon/rank_{rank:05d}.pt" if version == 1 else header["files"][rank]
-                )
+                rank = next((rank for rank in replicas if rank in files or path_of(rank).is_file()), replicas[0])
+                path = path_of(rank)
                 if rank not in files:
                     files[rank] = _open(path, header["save_id"], rank)
                 (saved,) = files[rank]["parameters"][name]

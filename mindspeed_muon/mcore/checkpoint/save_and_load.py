@@ -11,7 +11,7 @@ from typing import Any
 from torch.distributed.checkpoint import CheckpointException
 
 from mindspeed_muon.core.agreement import failing_together
-from mindspeed_muon.mcore.checkpoint import directory, rank_files, sharded
+from mindspeed_muon.mcore.checkpoint import directory, disks, rank_files, sharded
 from mindspeed_muon.mcore.checkpoint.data_files import DataFiles, find_unreadable
 from mindspeed_muon.mcore.checkpoint.header import KEY, CheckpointError, read_header
 from mindspeed_muon.mcore.optimizer import MuonOptimizer
@@ -29,9 +29,9 @@ class _Proxy:
 
 
 class Saving(_Proxy):
-    def __init__(self, optimizer: MuonOptimizer, model_file: Path | None) -> None:
+    def __init__(self, optimizer: MuonOptimizer, model_file: Path | None, is_shared: bool = True) -> None:
         super().__init__(optimizer)
-        self._index = None if model_file is None else rank_files.write(optimizer.owned, model_file)
+        self._index = None if model_file is None else rank_files.write(optimizer.owned, model_file, is_shared)
 
     def state_dict(self) -> dict[str, Any]:
         if self._index is None:
@@ -41,12 +41,13 @@ class Saving(_Proxy):
 
 @contextmanager
 def saving(
-    optimizer: Any, root: Path, iteration: int | None, model_file: ModelFile | None
+    optimizer: Any, root: Path, iteration: int | None, model_file: ModelFile | None, may_be_local: bool = False
 ) -> Iterator[tuple[Path, Any]]:
     """On all ranks: the root to save under, and the optimizer to save. `model_file` asks for the `torch` format."""
-    with directory.save_root(root, iteration) as target:
+    found = disks.survey(root) if may_be_local else disks.shared()
+    with directory.save_root(root, iteration, found) as target:
         path = model_file(directory.iteration_directory(target, iteration)) if model_file else None
-        yield target, Saving(optimizer, path) if isinstance(optimizer, MuonOptimizer) else optimizer
+        yield target, Saving(optimizer, path, found.count == 1) if isinstance(optimizer, MuonOptimizer) else optimizer
 
 
 class Loading(_Proxy):
