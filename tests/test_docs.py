@@ -40,7 +40,7 @@ def test_the_flag_reference_has_every_flag_with_its_default_and_choices():
 
 def test_every_refused_mindspeed_feature_and_every_public_name_is_listed():
     names = [f"`--{name.replace('_', '-')}`" for names in MINDSPEED_REFUSALS.values() for name in names]
-    assert [name for name in names if name not in page("hosts.md")] == []
+    assert [name for name in names if name not in page("mindspeed-llm.md")] == []
     assert [name for name in optim.__all__ if f"`{name}`" not in page("api.md")] == []
 
 

@@ -1,4 +1,7 @@
-"""All that differs by host: Megatron's releases, with MindSpeed laid over them. Importing this imports no host."""
+"""All that differs by host: Megatron's releases, with MindSpeed and MindSpeed-LLM laid over them.
+
+Importing this imports no host.
+"""
 
 import importlib
 import sys
@@ -7,10 +10,12 @@ from typing import Any
 
 from mindspeed_muon.hosts import releases
 
+LLM_ADAPTOR = "mindspeed_llm.tasks.megatron_adaptor_v2"
+
 
 def current() -> Any:
     """The host of this process, as a `hosts.megatron.Megatron`."""
-    overlays = {"mindspeed.megatron_adaptor": "mindspeed.MindSpeed"}
+    overlays = {LLM_ADAPTOR: "mindspeed_llm.MindSpeedLLM", "mindspeed.megatron_adaptor": "mindspeed.MindSpeed"}
     return _host(next((name for adaptor, name in overlays.items() if adaptor in sys.modules), "megatron.Megatron"))
 
 

@@ -1,6 +1,7 @@
 """MindSpeed, laid over whichever Megatron it patches."""
 
 import sys
+from dataclasses import replace
 from typing import Any
 
 import megatron.core.optimizer
@@ -19,7 +20,13 @@ class MindSpeedLayouts(Layouts):
         # --te-gmm-mode performance allocates [experts, outputs, inputs], and views that memory inputs first.
         if len(placed.shape) == 3 and any("PerformanceGroupedLinear" in c.__name__ for c in type(placed.module).mro()):
             return self.experts_input_first(placed, placed.shape[0])
-        return super().matrices(placed)
+        blocks = super().matrices(placed)
+        # --moe-tp-extend-ep deals whole experts out to the TP ranks, though their weights are marked as cut.
+        if placed.is_fused_experts and getattr(placed.config, "moe_tp_extend_ep", False):
+            module, config = placed.module, placed.config
+            per_expert = module.weight2.numel() // module.num_local_experts
+            return replace(blocks, whole=per_expert == config.hidden_size * config.moe_ffn_hidden_size)
+        return blocks
 
 
 class MindSpeed(Megatron):

@@ -1,7 +1,9 @@
-"""Features of MindSpeed that Muon cannot honour."""
+"""Features of MindSpeed and MindSpeed-LLM that Muon cannot honour."""
 
 import sys
 from collections.abc import Callable
+
+from mindspeed_muon.hosts import LLM_ADAPTOR
 
 # By what stands in their way.
 MINDSPEED_REFUSALS = {
@@ -15,37 +17,46 @@ MINDSPEED_REFUSALS = {
         "fp8_reuse_quantized_weight",
         "enable_expert_placement",
         "ttp_enabled",
+        "o2_optimizer",
+        "enable_high_availability",
+        "enable_elastic_training",
     ),
     "rearranges the buffers and hooks through which Muon communicates": (
         "param_and_grad_buffer_pad",
         "reset_bucket_group_order",
         "layerzero",
-        "moe_fb_overlap",
         "smart_swap",
     ),
     "shards or copies weights in a way that Muon cannot see": (
         "tp_2d",
         "unaligned_linear",
-        "moe_tp_extend_ep",
         "balanced_moe_experts",
-        "schedules_method",
         "dist_train",
+        "layerwise_disaggregated_training",
     ),
     "replaces the host's set-up or saving, which Muon relies on": ("auto_settings", "qad_enable", "ckpt_acceleration"),
 }
+
+
+def refuse_local_updates(args: object) -> None:
+    """Apart from the rest, because its value may be zero."""
+    if getattr(args, "lu_lora_final_layer_index", None) is not None:
+        raise ValueError(
+            "--lu-lora-final-layer-index updates adapters by a rule of its own, past Muon's master weights; "
+            "remove it, or use --optimizer adam"
+        )
 
 
 def refuse_mindspeed_features(option: Callable[[str], object]) -> None:
     for reason, names in MINDSPEED_REFUSALS.items():
         for name in filter(option, names):
             raise ValueError(f"--{name.replace('_', '-')} {reason}; remove it, or use --optimizer adam")
+    if option("ai_framework") == "mindspore":
+        raise ValueError("--ai-framework mindspore: Muon runs on PyTorch only; remove it, or use --optimizer adam")
     if option("optimizer_selection") == "fused_ema_adamw":
         raise ValueError("--optimizer-selection fused_ema_adamw would average no matrix under Muon; use fused_adamw")
 
 
-def refuse_mindspeed_llm() -> None:
-    if "mindspeed_llm" in sys.modules:
-        raise ValueError(
-            "MindSpeed-LLM has a training loop and checkpoint code of its own, which would save stale weights and "
-            "incomplete state under mindspeed_muon; use Megatron's pretrain_gpt.py with MindSpeed, see docs/hosts.md"
-        )
+def packs_documents() -> bool:
+    """Whether --reset-attention-mask packs the sequences, as in MindSpeed-LLM, and does not merely mask them."""
+    return LLM_ADAPTOR in sys.modules

@@ -6,7 +6,9 @@ from typing import Any, cast
 
 from torch import nn
 
-_LAYER = re.compile(r"linear_\w+|output_layer|\w+_embeddings|(binary|classification|multichoice|value)_head|score")
+_LAYER = re.compile(
+    r"linear_\w+|[qkv]_proj|in_proj_\w+|output_layer|\w+_embeddings|(binary|classification|multichoice|value)_head|score"
+)
 _ADAPTER = re.compile(r"lora|adapter|ia3", re.IGNORECASE)
 
 

@@ -8,8 +8,8 @@ from mindspeed_muon.cpu.import_hooks import after_import
 LOGITS = None  # a list here collects the largest logit of each attention call
 
 
-def npu_fusion_attention(q, k, v, head_num, input_layout, *, scale=1.0, actual_seq_qlen=None, **_):
-    """Causal attention in fp32, within documents for TND. No ALiBi, window or dropout."""
+def npu_fusion_attention(q, k, v, head_num, input_layout, *, scale=1.0, actual_seq_qlen=None, **options):
+    """Causal attention in fp32, within documents for TND, and within a band in sparse mode 4. No ALiBi or dropout."""
     dtype = q.dtype
     if input_layout == "SBH":
         groups = k.shape[-1] * head_num // q.shape[-1]
@@ -25,7 +25,11 @@ def npu_fusion_attention(q, k, v, head_num, input_layout, *, scale=1.0, actual_s
     if input_layout == "TND":
         document = torch.bucketize(position, torch.as_tensor(actual_seq_qlen), right=True)
         hidden |= document[None] != document[:, None]
-    scores = (q.float() @ k.float().mT * scale).masked_fill(hidden, -torch.inf)
+    if options.get("sparse_mode") == 4:
+        hidden |= position[None] < position[:, None] - options.get("pre_tockens", len(position))
+    elif (mask := options.get("atten_mask")) is not None and mask.shape[1:] == (1, *hidden.shape):
+        hidden = hidden | mask.bool()  # a batch's padding
+    scores = (q.float() @ k.float().mT * scale).masked_fill(hidden, torch.finfo(torch.float32).min)
     if LOGITS is not None:
         LOGITS.append(scores.max().item())
     out = (scores.softmax(-1) @ v.float()).to(dtype)
@@ -34,6 +38,16 @@ def npu_fusion_attention(q, k, v, head_num, input_layout, *, scale=1.0, actual_s
     elif input_layout == "TND":
         out = out[0].transpose(0, 1)
     return out.contiguous(), None, None, None, 0, 0, 0
+
+
+def npu_fusion_attention_v2(q, k, v, head_num, input_layout, *, query_rope, key_rope, **options):
+    """The rotary parts come apart, as [tokens, batch, heads, size] for SBH."""
+    if input_layout == "SBH":
+        pairs = ((q, query_rope), (k, key_rope))
+        q, k = (torch.cat([x.unflatten(-1, (head_num, -1)), rope], -1).flatten(2) for x, rope in pairs)
+    else:
+        q, k = torch.cat([q, query_rope], -1), torch.cat([k, key_rope], -1)
+    return npu_fusion_attention(q, k, v, head_num, input_layout, **options)
 
 
 def npu_rms_norm(x, gamma, epsilon=1e-6):
@@ -99,6 +113,7 @@ class _CompiledGmm:
 
 _OF_TORCH_NPU = (
     npu_fusion_attention,
+    npu_fusion_attention_v2,
     npu_rms_norm,
     npu_swiglu,
     npu_swiglu_backward,
@@ -130,12 +145,19 @@ def _widen_cpu_kernels():
     torch.matmul = matmul
 
 
+def _tolerate_unused_places(dsa_indexer):
+    """Early tokens mark their unused places among the top k with -1, which the CPU's scatter rejects."""
+    real = dsa_indexer.DSAIndexer.generate_sparse_mask
+    dsa_indexer.DSAIndexer.generate_sparse_mask = staticmethod(lambda top, *args: real(top.clamp(min=0), *args))
+
+
 def install(torch_npu):
     for kernel in _OF_TORCH_NPU:
         setattr(torch_npu, kernel.__name__, kernel)
     _widen_cpu_kernels()
     after_import(
         {
+            "mindspeed_llm.tasks.models.transformer.dsa_indexer": _tolerate_unused_places,
             "mindspeed.ops.gmm": _replace(npu_gmm=npu_gmm),
             "mindspeed.op_builder.gmm_builder": _skip_compiling_gmm,
             "mindspeed.core.transformer.moe.grouped_matmul_util": _replace(check_npu_version=lambda version: True),

@@ -27,9 +27,10 @@ def run_rank(set_up, script, flags):
 
 def main():
     ranks, set_up, script, *flags = sys.argv[1:]
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]), WORLD_SIZE=ranks)
+    reserved = socket.socket()  # held, but not listening: the store can take the port, and no other job is given it
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(reserved.getsockname()[1]), WORLD_SIZE=ranks)
     running = set()
     for rank in range(int(ranks)):
         if not (child := os.fork()):

@@ -1,10 +1,8 @@
 """The feature gate, driven through MindSpeed's hooks in MindSpeed's order."""
 
 import dataclasses
-import sys
 import warnings
 from argparse import ArgumentParser, Namespace
-from types import ModuleType
 
 import pytest
 from megatron.core import package_info
@@ -247,12 +245,6 @@ def test_an_older_megatron_is_refused(monkeypatch):
     with pytest.raises(RuntimeError, match=r"found Megatron 0\.11\.0.*0\.12 or later"):
         validated("--optimizer muon")
     assert validated("").optimizer == "adam"
-
-
-def test_mindspeed_llm_is_refused(monkeypatch):
-    monkeypatch.setitem(sys.modules, "mindspeed_llm", ModuleType("mindspeed_llm"))
-    with pytest.raises(ValueError, match="MindSpeed-LLM"):
-        validated("--optimizer muon")
 
 
 def test_the_hooks_can_run_again_on_a_model_config_with_raw_or_missing_fields():

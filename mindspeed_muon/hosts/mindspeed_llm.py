@@ -1,0 +1,45 @@
+"""MindSpeed-LLM, laid over MindSpeed. It has models, a training loop and a save of its own."""
+
+import importlib
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.hosts.mindspeed import MindSpeed
+from mindspeed_muon.hosts.mindspeed_llm_hooks import await_weights_by_layer
+from mindspeed_muon.hosts.mindspeed_llm_layouts import MindSpeedLLMLayouts
+from mindspeed_muon.hosts.mindspeed_refusals import refuse_local_updates
+from mindspeed_muon.mcore.checkpoint import directory, disks
+from mindspeed_muon.mcore.optimizer import MuonOptimizer
+
+
+class MindSpeedLLM(MindSpeed):
+    layouts = MindSpeedLLMLayouts()
+    own_training, own_checkpointing = "mindspeed_llm.training.training", "mindspeed_llm.training.checkpointing"
+
+    def build_optimizer(
+        self, config: Any, model_chunks: Sequence[Any], muon: MuonConfig | None, **options: Any
+    ) -> MuonOptimizer:
+        args = self.globals.get_args()
+        refuse_local_updates(args)
+        must_share = args.no_shared_storage and args.save and args.ckpt_format != "torch"
+        if must_share and (count := disks.survey(Path(args.save)).count) > 1:
+            raise ValueError(
+                f"--no-shared-storage: {args.save} is {count} separate folders, and no node could load its part "
+                f"of a {args.ckpt_format} checkpoint; use --ckpt-format torch, or save to shared storage"
+            )
+        if getattr(args, "o2_gradient", False) and dist.get_rank() == 0:
+            warnings.warn("--o2-gradient has no effect, with any optimizer: MindSpeed-LLM never reads it", stacklevel=2)
+        optimizer = super().build_optimizer(config, model_chunks, muon, **options)
+        for chunk in model_chunks:
+            await_weights_by_layer(chunk)
+        return optimizer
+
+    def protect_tracker(self) -> None:
+        super().protect_tracker()
+        module: Any = importlib.import_module(self.own_checkpointing)
+        module.open = directory.opening_tracker_atomically(getattr(module, "open", open))

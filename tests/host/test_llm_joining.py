@@ -1,0 +1,86 @@
+"""How the plugin gets into MindSpeed-LLM, and what it refuses there."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.host.launching import OURS
+from tests.host.llm_launching import (
+    DENSE,
+    MINDSPEED_LLM,
+    MUON,
+    assert_same_weights,
+    example,
+    launch,
+    needs_mindspeed_llm,
+    saved_weights,
+    train,
+)
+from tests.support.pool import ROOT
+
+pytestmark = needs_mindspeed_llm
+FLAGS = f"{DENSE} {MUON} --muon-ns-algorithm gram"
+APPLY = ["git", "apply", "--unidiff-zero"]
+LAUNCHER = "import sys; from mindspeed_muon import cli; sys.exit(cli.main(sys.argv))\n"
+
+
+def test_under_adam_the_run_is_the_hosts_bit_for_bit(tmp_path):
+    flags = example("pretrain_deepseek3_671b_4k_ptd")
+    ours, theirs = train(2, f"{flags} --save {tmp_path}/ours"), train(2, f"{flags} --save {tmp_path}/theirs", "")
+    assert ours.losses == theirs.losses and "mindspeed_muon: " not in ours.text
+    assert_same_weights(saved_weights(tmp_path / "ours"), saved_weights(tmp_path / "theirs"))
+
+
+def test_the_launcher_and_the_patch_give_the_same_run(tmp_path):
+    shutil.copy(Path(MINDSPEED_LLM, "pretrain_gpt.py"), tmp_path)
+    subprocess.run([*APPLY, ROOT / "patches/mindspeed_llm/pretrain_gpt.diff"], cwd=tmp_path, check=True)
+    patched, launched = train(1, FLAGS, "", tmp_path / "pretrain_gpt.py"), train(1, FLAGS, LAUNCHER)
+    assert patched.losses == launched.losses and "mindspeed_muon: replicated over DP=1" in patched.text
+
+
+@pytest.mark.parametrize("patch", sorted(ROOT.glob("patches/mindspeed_llm/*.diff")), ids=lambda path: path.name)
+def test_each_patch_puts_our_line_above_the_hosts(tmp_path, patch):
+    script = Path(MINDSPEED_LLM, f"{patch.stem}.py")
+    if not script.is_file():
+        pytest.skip(f"this branch has no {script.name}")
+    shutil.copy(script, tmp_path)
+    subprocess.run([*APPLY, patch], cwd=tmp_path, check=True)
+    assert f"{OURS}from mindspeed_llm import megatron_adaptor" in (tmp_path / script.name).read_text()
+
+
+@pytest.mark.parametrize(
+    ("set_up", "message"),
+    [
+        (f"import mindspeed_llm\n{OURS}", "mindspeed_llm was imported before mindspeed_muon; put `import"),
+        (f"import mindspeed.megatron_adaptor\n{OURS}", "breaks MindSpeed-LLM's patches"),
+        (f"import sys; sys.argv[0] = 'other.py'\n{OURS}", "the two adaptors cannot be mixed"),
+        (f"import os; os.environ['TRAINING_BACKEND'] = 'mindspeed_fsdp'\n{OURS}", "mcore backend only"),
+    ],
+    ids=["host-first", "mindspeed-first", "imported-elsewhere", "fsdp"],
+)
+def test_a_wrong_import_order_is_named(set_up, message):
+    log = launch(1, DENSE, set_up)
+    assert log.status != 0 and message in log.text, log.text[-2000:]
+
+
+def test_a_script_that_does_not_import_it_gets_mindspeed(tmp_path):
+    (tmp_path / "own.py").write_text(f"{OURS}from mindspeed_muon import hosts\nprint(type(hosts.current()))")
+    log = launch(1, "", "", tmp_path / "own.py")
+    assert log.status == 0 and "hosts.mindspeed.MindSpeed'" in log.text, log.text[-2000:]
+
+
+@pytest.mark.parametrize("flag", ["--o2-optimizer", "--reuse-fp32-param", "--enable-high-availability"])
+def test_a_feature_that_cannot_work_is_refused_by_name(flag):
+    log = launch(1, f"{FLAGS} --bf16 --use-distributed-optimizer {flag}")
+    assert log.status != 0 and f"{flag} works on the inside" in log.text, log.text[-2000:]
+
+
+def test_lu_lora_is_refused():
+    log = launch(1, f"{example('tune_qwen3_8b_4K_lora_ptd')} {MUON} --lu-lora-final-layer-index 0")
+    assert log.status != 0 and "--lu-lora-final-layer-index updates adapters" in log.text, log.text[-2000:]
+
+
+def test_a_flag_that_the_host_never_reads_is_named():
+    assert "--o2-gradient has no effect, with any optimizer" in train(1, f"{FLAGS} --o2-gradient").text

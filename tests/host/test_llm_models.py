@@ -1,0 +1,210 @@
+"""The updates of MindSpeed-LLM's models, against an SVD of each matrix as the forward pass reads it."""
+
+from fnmatch import fnmatchcase
+
+import pytest
+import torch
+
+from tests.host.launching import OURS
+from tests.host.llm_launching import (
+    GROUPED,
+    MLA,
+    MUON,
+    assert_same_weights,
+    example,
+    needs_mindspeed_llm,
+    saved_weights,
+    train,
+)
+from tests.host.llm_spies import seen, spying
+from tests.support import formulas
+
+pytestmark = needs_mindspeed_llm
+LR = 0.01
+PLAIN_STEPS = f"{MUON} --lr {LR} --weight-decay 0 --clip-grad 0 --train-iters 2 --adam-beta2 0.999"
+REPLICATED = "use-distributed-optimizer overlap-grad-reduce overlap-param-gather"  # so that each rank has all gradients
+TP = "--tensor-model-parallel-size 2 --sequence-parallel"
+EP = "--expert-model-parallel-size 2"
+SCALAR = None
+
+
+def rows(*sizes):
+    return lambda weight: weight.split(sizes)
+
+
+def parts(heads, *sizes):
+    """Each part, of all heads together."""
+    return lambda weight: [part.flatten(0, 1) for part in weight.unflatten(0, (heads, -1)).split(sizes, 1)]
+
+
+def each(heads, *sizes):
+    return lambda weight: [part for head in weight.chunk(heads) for part in head.split(sizes or len(head))]
+
+
+def experts(count, inputs, cut=rows):
+    return lambda weight: [m for expert in weight.view(count, inputs, -1) for m in cut(expert.shape[1])(expert.T)]
+
+
+def after_query(cut):
+    return lambda weight: [*cut(weight[:96]), weight[96:]]
+
+
+TABLES = dict.fromkeys(["*word_embeddings.weight", "*output_layer.weight", "*.gate_weight", "*.ape"], SCALAR)
+MOE = {"*.weight1": experts(4, 64), "*.weight2": experts(4, 24)}
+DOWN = {"*.linear_qkv.weight": rows(48, 28)}
+Q_AND_KV = {"*.linear_qkv.weight": rows(96, 28)}
+
+
+def assert_updates(steps, cuts):
+    """`cuts` gives the matrices of the weights that are not one. Each must be met."""
+    met, errors = set(), {}
+    for name, (first, _, _) in steps[0].items():
+        if first.ndim == 2:
+            pattern = next((pattern for pattern in cuts | TABLES if fnmatchcase(name, pattern)), None)
+            cut = (cuts | TABLES).get(pattern, lambda weight: [weight])
+            met.add(pattern)
+            tensors = [first, steps[-1][name][2], *(step[name][1] for step in steps)]
+            for before, after, *gradients in zip(*map(cut or (lambda weight: [weight]), tensors), strict=True):
+                expected = (formulas.muon if cut else formulas.adamw)(before, gradients, LR) - before
+                error = formulas.error(after.double() - before, expected) if expected.any() else (after != before).sum()
+                errors[name] = max(errors.get(name, 0), error)
+    assert cuts.keys() <= met
+    assert {name: error for name, error in errors.items() if not error < 0.03} == {}
+
+
+def watch(folder, ranks, flags):
+    train(ranks, f"{flags} {PLAIN_STEPS}", OURS + spying("updates", folder))
+    return seen(folder, ranks)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cuts"),
+    [
+        ("--q-lora-rank 48", DOWN),
+        ("--q-lora-rank 48 --muon-no-split-qkv", {}),
+        (
+            "--q-lora-rank 48 --muon-split-mla --muon-split-glu",
+            DOWN | {"*q_up_proj.*": parts(4, 16, 8), "*kv_up_proj.*": parts(4, 16, 12), "*fc1.weight": rows(96, 96)},
+        ),
+        (
+            "--q-lora-rank 48 --mla-mm-split --muon-split-mla --muon-split-per-head",
+            DOWN | {f"*.linear_{name}.weight": each(4) for name in ("qk_nope", "qk_rope", "kv_nope", "v")},
+        ),
+        ("", Q_AND_KV),
+        ("--muon-split-mla", {"*qkv.weight": after_query(parts(4, 16, 8)), "*kv_up_proj.*": parts(4, 16, 12)}),
+        ("--muon-split-per-head", {"*qkv.weight": after_query(each(4)), "*kv_up_proj.*": each(4)}),
+    ],
+    ids=["default", "whole", "parts", "mm-split", "no-q-rank", "no-q-rank-parts", "no-q-rank-heads"],
+)
+def test_each_form_of_mla(tmp_path, flags, cuts):
+    assert_updates(*watch(tmp_path, 1, f"{MLA} {flags}"), cuts)
+
+
+NEXT = {"*.in_proj_ba.weight": parts(2, 2, 2)} | MOE
+GROUPS = {"*.linear_o_down_proj.weight": each(2)} | MOE
+ADAPTERS = {
+    "*.weight1_lora_a": experts(4, 64),
+    "*.weight1_lora_b": experts(4, 4),
+    "*.weight2_lora_a": experts(4, 24),
+    "*.weight2_lora_b": experts(4, 4),
+}
+MODELS = {
+    "deepseek3": ("pretrain_deepseek3_671b_4k_ptd", "", DOWN | MOE),
+    "kimi2": ("pretrain_kimi2_18b_4k_8p_ptd", "--num-layers 3 --noop-layers 2", DOWN | MOE),
+    "deepseek4": ("pretrain_deepseek4_flash_4k_A3_ptd", "", GROUPS | {"*.ape": SCALAR}),
+    "deepseek4-parts": (
+        "pretrain_deepseek4_flash_4k_A3_ptd",
+        "--muon-split-mla",
+        GROUPS | {"*.linear_q_up_proj.weight": parts(4, 8, 8)},
+    ),
+    "qwen3-moe": ("pretrain_qwen3_30b_a3b_4K_ptd", "", MOE | {"*.linear_qkv.weight": parts(2, 32, 16, 16)}),
+    "qwen3-next": (
+        "pretrain_qwen3_next_80b_16K_A3_ptd",
+        "",
+        NEXT | {"*.q_proj.weight": parts(4, 16, 16), "*qkvz.weight": parts(2, 8, 8, 16, 16), "*.gate_weight": SCALAR},
+    ),
+    "qwen3-next-heads": (
+        "pretrain_qwen3_next_80b_16K_A3_ptd",
+        "--muon-split-per-head",
+        NEXT | {"*.q_proj.*": each(4, 16, 16), "*.[kv]_proj.*": each(2), "*qkvz.weight": each(2, 8, 8, 16, 16)},
+    ),
+    "lora": ("tune_qwen3_8b_4K_lora_ptd", "", {}),
+    "lora-of-experts": ("tune_qwen3_30b_a3b_4K_lora_ptd", "--moe-grouped-gemm", ADAPTERS),
+    "lora-of-groups": ("lora_finetune_deepseek4_flash_4k_A3_ptd", "", ADAPTERS | {"*o_down_proj.lora_B.*": each(2)}),
+}
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_models_of_the_example_scripts(tmp_path, model):
+    script, flags, cuts = MODELS[model]
+    assert_updates(*watch(tmp_path, 1, f"{example(script, without=REPLICATED)} {flags}"), cuts)
+
+
+def joined(ranks, axes):
+    """The whole weights from two TP ranks' shards. Those that `axes` does not name are on both."""
+
+    def join(name, tensors):
+        axis = next((axis for pattern, axis in axes.items() if fnmatchcase(name, pattern)), None)
+        return tensors[0] if axis is None else torch.cat(tensors, axis)
+
+    return [
+        {name: [join(name, pair) for pair in zip(one[name], other[name], strict=True)] for name in one}
+        for one, other in zip(*ranks, strict=True)
+    ]
+
+
+AXES = {"*_up_proj.weight": 0, "*fc1.weight": 0, "*linear_proj.weight": 1, "*fc2.weight": 1}
+EXPERTS = f"""{GROUPED} --bf16 --num-experts 4 --moe-ffn-hidden-size 24 --moe-grouped-gemm --moe-router-topk 2
+    --moe-layer-freq 1 --moe-permutation-async-comm --moe-router-load-balancing-type aux_loss"""
+QKV = {"*.linear_qkv.weight": parts(2, 32, 16, 16)}
+
+
+def test_mla_across_tensor_parallel_ranks(tmp_path):
+    ranks = watch(tmp_path, 2, f"{MLA} --q-lora-rank 48 {TP} --muon-tp-mode distributed --muon-split-mla")
+    assert_updates(joined(ranks, AXES), DOWN | {"*q_up_proj.*": parts(4, 16, 8), "*kv_up_proj.*": parts(4, 16, 12)})
+
+
+@pytest.mark.parametrize("mode", ["blockwise", "duplicated", "distributed"])
+def test_experts_that_tensor_parallel_ranks_hold_whole(tmp_path, mode):
+    flags = f"{EXPERTS} {TP} {EP} --moe-token-dispatcher-type alltoall_seq --moe-tp-extend-ep"
+    ranks = watch(tmp_path, 4, f"{flags} --muon-tp-mode {mode}")
+    for steps in ranks:
+        of_experts = [{name: step[name] for name in step if ".experts." in name} for step in steps]
+        assert_updates(of_experts, {"*.weight1": experts(1, 64), "*.weight2": experts(1, 24)})
+
+
+FB_OVERLAP = f"{EP} --moe-token-dispatcher-type alltoall --expert-tensor-parallel-size 1 --moe-fb-overlap"
+DUAL_PIPE = "--num-layers 4 --pipeline-model-parallel-size 2 --schedules-method dualpipev --global-batch-size 16"
+SCHEDULES = {
+    "tp-extend-ep": (4, f"{TP} {EP} --moe-token-dispatcher-type alltoall_seq --moe-tp-extend-ep"),
+    "fb-overlap": (2, f"{FB_OVERLAP} --global-batch-size 8"),
+    "dualpipev": (2, f"{DUAL_PIPE} --moe-token-dispatcher-type alltoall"),
+    "both": (4, f"{FB_OVERLAP} {DUAL_PIPE}"),
+}
+
+
+@pytest.mark.parametrize("schedule", ["fb-overlap", "dualpipev"])
+def test_schedules_that_delay_the_weights_gradients(tmp_path, schedule):
+    size, flags = SCHEDULES[schedule]
+    local = 2 if EP in flags else 4
+    for steps in watch(tmp_path, size, f"{EXPERTS} {flags}"):
+        assert_updates(steps, QKV | {"*.weight1": experts(local, 64), "*.weight2": experts(local, 24)})
+
+
+@pytest.mark.parametrize("mode", ["duplicated", "distributed"])
+def test_both_schedules_across_tensor_parallel_ranks(tmp_path, mode):
+    ranks = watch(tmp_path, 4, f"{EXPERTS} {TP} {SCHEDULES['both'][1]} --muon-tp-mode {mode}")
+    for stage in (ranks[:2], ranks[2:]):
+        cuts = QKV | {"*.weight1": experts(2, 64), "*.weight2": experts(2, 24)}
+        assert_updates(joined(stage, AXES | {"*qkv.weight": 0}), cuts)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_layer_wise_they_have_adams_first_gradient_and_resume_exactly(tmp_path, schedule):
+    size, flags = SCHEDULES[schedule]
+    flags = f"{EXPERTS} {flags} --use-distributed-optimizer"
+    log, adam = train(size, f"{flags} {MUON} --save {tmp_path}"), train(size, f"{flags} --train-iters 1", "")
+    assert log.values("grad norm")[0] == pytest.approx(adam.values("grad norm")[0], abs=1.5e-3)
+    resumed = train(size, f"{flags} {MUON} --load {tmp_path} --ckpt-step 2 --save {tmp_path}/again")
+    assert resumed.losses == log.losses[2:]
+    assert_same_weights(saved_weights(tmp_path / "again"), saved_weights(tmp_path))

@@ -1,0 +1,63 @@
+"""QK-clip and the logged maximum under MindSpeed-LLM, against the logits that the attention kernel's stand-in sees."""
+
+import pytest
+
+from tests.host.launching import OURS
+from tests.host.llm_launching import GROUPED, MLA, MUON, example, launch, needs_mindspeed_llm, train
+from tests.host.llm_spies import seen, spying
+from tests.host.test_llm_models import EXPERTS, SCHEDULES, TP
+
+pytestmark = needs_mindspeed_llm
+THRESHOLD = 0.02
+LOW_RANK = f"{MLA} --q-lora-rank 48"
+PACKED = "--reset-attention-mask --reset-position-ids"
+FORMS = {
+    "grouped": GROUPED,
+    "window": f"{GROUPED} --sliding-window 2",
+    "packed": f"{GROUPED} {PACKED}",
+    "padded": f"{GROUPED} --stage sft --is-instruction-dataset",
+    "mla": LOW_RANK,
+    "mla-no-q-rank": MLA,
+    "mla-mm-split": f"{LOW_RANK} --mla-mm-split",
+    "mla-divided": f"{LOW_RANK} --mla-fa-divide-qk --mla-fa-without-pad",
+    "mla-packed-mtp": f"{LOW_RANK} {PACKED} --mtp-num-layers 1 --micro-batch-size 1 --global-batch-size 1",
+    "kimi2": ("pretrain_kimi2_18b_4k_8p_ptd", "bf16 moe-grouped-gemm"),
+    "qwen3-next": ("pretrain_qwen3_next_80b_16K_A3_ptd", "bf16 moe-grouped-gemm qk-layernorm"),
+}
+
+
+def watch(folder, ranks, flags, replay):
+    logging = f"--muon-log-interval 1 --tensorboard-dir {folder} --init-method-std 0.1"
+    train(ranks, f"{MUON} {logging} {flags}", OURS + spying("logits", folder, replay))
+    return seen(folder, ranks)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_logged_maximum_is_the_kernels_and_clipping_brings_it_to_the_threshold(tmp_path, form):
+    flags = FORMS[form] if isinstance(FORMS[form], str) else example(*FORMS[form])
+    only_clipping = f"--lr 1e-12 --qk-clip --qk-clip-threshold {THRESHOLD} --global-batch-size 2"
+    (steps,) = watch(tmp_path, 1, f"{only_clipping} {flags}", replay=True)
+    assert [logged for _, logged, _ in steps] == pytest.approx([largest for largest, _, _ in steps], rel=1e-3)
+    largest, _, again = steps[0]
+    assert largest > 5 * THRESHOLD and again and again == pytest.approx([THRESHOLD] * len(again), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"), [(2, f"{LOW_RANK} {TP}"), (4, f"{EXPERTS} {SCHEDULES['both'][1]}")], ids=["tp", "schedules"]
+)
+def test_the_maximum_is_that_of_all_ranks(tmp_path, ranks, flags):
+    for step in zip(*watch(tmp_path, ranks, f"{flags} --qk-clip", replay=False), strict=True):
+        assert step[-1][1] == pytest.approx(max(largest for largest, _, _ in step), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ("pretrain_deepseek4_flash_4k_A3_ptd", "DeepSeek-V4 attends to compressed keys"),
+        ("pretrain_deepseek32_671b_4k_A3_ptd", "--enable-dsa-indexer hides"),
+        ("pretrain_gemma2_9b_ptd", "--interleave-sliding-window hides"),
+    ],
+)
+def test_attention_that_we_cannot_follow_is_refused(script, cause):
+    log = launch(1, f"{example(script)} {MUON} --qk-clip")
+    assert log.status != 0 and f"--qk-clip would miss the largest logit: {cause}" in log.text, log.text[-2000:]
