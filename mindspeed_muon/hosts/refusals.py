@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.hosts import releases
-from mindspeed_muon.hosts.mindspeed_refusals import refuse_mindspeed_features
+from mindspeed_muon.hosts.mindspeed_refusals import packs_documents, refuse_mindspeed_features
 
 _NO_FSDP = "Muon does not work with FSDP; use --use-distributed-optimizer to shard its state"
 
@@ -93,7 +93,7 @@ def refuse_unsupported(muon: MuonConfig, *sources: object) -> None:
         )
     if option("non_persistent_ckpt_type") == "local":
         raise ValueError("--non-persistent-ckpt-type local: Muon saves to a shared directory only; use global")
-    if muon.qk_clip and option("reset_attention_mask"):
+    if muon.qk_clip and option("reset_attention_mask") and not packs_documents():
         raise ValueError(
             "--qk-clip takes its maximum under the causal mask, not that of --reset-attention-mask; "
             "remove one, or pack the sequences"

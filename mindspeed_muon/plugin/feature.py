@@ -9,7 +9,6 @@ from typing import Any
 
 from mindspeed_muon.config import flag
 from mindspeed_muon.hosts import releases, settings
-from mindspeed_muon.hosts.mindspeed_refusals import refuse_mindspeed_llm
 from mindspeed_muon.hosts.refusals import refuse_unsupported
 from mindspeed_muon.hosts.settings import is_selected
 from mindspeed_muon.plugin.arguments import add_arguments, changed_settings
@@ -54,7 +53,6 @@ class MuonOptimizerFeature:
         self.check_flags(args)
         if is_selected(args):
             releases.require_supported()
-            refuse_mindspeed_llm()
             if not dataclasses.is_dataclass(args):
                 self._args = args
 
