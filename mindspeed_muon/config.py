@@ -119,9 +119,10 @@ class MuonConfig:
     )
     layer_wise: bool = _tuning(False, SWITCH, "")  # its flag is the host's
     grad_sync: str = _tuning(
-        "reduce",
-        one_of("reduce", "all-reduce"),
-        "In layer-wise training, reduce each gradient to its owner only, or to all ranks.",
+        "reduce-scatter",
+        one_of("reduce-scatter", "reduce", "all-reduce"),
+        "In layer-wise training, scatter the gradients in equal slices as for Adam; or give each parameter to one "
+        "rank, and reduce its gradient to that rank or to all.",
     )
 
     scalar_optimizer: str = _setting("adam", one_of("adam", "lion"), "The rule for all that is not a hidden matrix.")
@@ -150,6 +151,11 @@ class MuonConfig:
                 raise ValueError(f"{flag(setting.name)}: {cause}")
             object.__setattr__(self, setting.name, values.plain(value))
         self._check_effects()
+
+    @property
+    def is_sliced(self) -> bool:
+        """Whether the state lies in equal slices of the host's buckets."""
+        return self.layer_wise and self.grad_sync == "reduce-scatter"
 
     def _check_effects(self) -> None:
         """A setting that nothing would read is a mistake."""

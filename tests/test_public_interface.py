@@ -14,7 +14,7 @@ SIGNATURES = {
         scale_mode='spectral', extra_scale_factor=1.0, match_adamw_rms=False, lr=None, split_qkv=True, split_glu=False,
         split_per_head=False, split_mla=False, exclude=(), include=(), fp32_matmul_prec='medium',
         coefficient_type='quintic', num_ns_steps=5, ns_algorithm='auto', use_syrk=False, scratch_mb=None,
-        tp_mode='blockwise', layer_wise=False, grad_sync='reduce', scalar_optimizer='adam', lion_beta1=0.95,
+        tp_mode='blockwise', layer_wise=False, grad_sync='reduce-scatter', scalar_optimizer='adam', lion_beta1=0.95,
         lion_beta2=0.98, apply_wd_to_qk_layernorm=False, qk_clip=False, qk_clip_threshold=100.0, qk_clip_alpha=0.5,
         qk_clip_interval=1, log_interval=0""",
     "mcore.build_optimizer": """config, model_chunks, muon=None, *, no_weight_decay_cond=None, scale_lr_cond=None,
@@ -49,7 +49,8 @@ FLAGS = """--muon-variant normuon, --muon-variant adamuon, --muon-momentum 0.5, 
     --muon-include a, --muon-fp32-matmul-prec low, --muon-fp32-matmul-prec high, --muon-fp32-matmul-prec highest,
     --muon-coefficient-type aol, --muon-num-ns-steps 3, --muon-ns-algorithm gram, --muon-ns-algorithm standard,
     --muon-use-syrk, --muon-scratch-mb 0.5, --muon-tp-mode duplicated, --muon-tp-mode distributed,
-    --muon-grad-sync reduce, --muon-grad-sync all-reduce, --muon-scalar-optimizer lion, --lion-beta1 0.5,
+    --muon-grad-sync reduce-scatter, --muon-grad-sync reduce,
+    --muon-grad-sync all-reduce, --muon-scalar-optimizer lion, --lion-beta1 0.5,
     --lion-beta2 0.5, --apply-wd-to-qk-layernorm, --qk-clip, --qk-clip-threshold 0.5, --qk-clip-alpha 0.25,
     --qk-clip-interval 3, --muon-log-interval 3, --optimizer muon, --optimizer dist_muon"""
 MODEL = """num-layers hidden-size ffn-hidden-size num-attention-heads num-query-groups kv-channels seq-length

@@ -12,7 +12,7 @@ from mindspeed_muon.core.plan.batching import Method
 from mindspeed_muon.core.plan.records import Record
 from mindspeed_muon.core.rules import ElementwiseRule, Muon, Rates, Rule
 from mindspeed_muon.core.state import MASTER, State, all_opened, opened
-from mindspeed_muon.core.views import BatchViews, FlatViews, Views
+from mindspeed_muon.core.views import BatchViews, FlatViews, MatrixViews, Views
 
 Iteration = Callable[..., Tensor]  # as NewtonSchulz.__call__
 
@@ -60,22 +60,29 @@ class Engine:
             peers = RoundExchange(messages, self._tp_group) if messages and self._tp_group else None
 
             # 1. Each gradient moves its moments, which give a direction.
-            directions = []
-            for batch in batches:
-                with all_opened(states, rule.moments, batch) as moments:
-                    directions.append(rule.direction(batch, moments, _gradients(batch, gradients, states), rates))
-                del moments
+            directions = [direction(rule, batch, states, gradients, rates) for batch in batches]
 
             # 2. Each direction is orthogonalised, as a whole matrix.
-            updates = _orthogonalize(batches, directions, iteration, peers)
+            updates = orthogonalize(batches, directions, iteration, peers)
             del directions
 
             # 3. Each update is normalised, and applied to its masters.
             for batch, update in zip(batches, updates, strict=True):
                 rule.normalize(batch, update, self._records, states, rates, peers)
-                with opened(states, MASTER, batch) as masters:
-                    rule.apply(batch, masters, update, rates)
-            del updates, update, masters  # or two rounds' scratch would be held at once
+                apply(rule, batch, states, update, rates)
+            del updates, update  # or two rounds' scratch would be held at once
+
+
+def direction(
+    rule: Muon, views: MatrixViews, states: Sequence[State], gradients: Sequence[Tensor], rates: Rates
+) -> Tensor:
+    with all_opened(states, rule.moments, views) as moments:
+        return rule.direction(views, moments, _gradients(views, gradients, states), rates)
+
+
+def apply(rule: Muon, views: MatrixViews, states: Sequence[State], update: Tensor, rates: Rates) -> None:
+    with opened(states, MASTER, views) as masters:
+        rule.apply(views, masters, update, rates)
 
 
 def _gradients(views: Views, gradients: Sequence[Tensor], states: Sequence[State]) -> list[Tensor]:
@@ -83,7 +90,7 @@ def _gradients(views: Views, gradients: Sequence[Tensor], states: Sequence[State
     return [part.to(states[index].dtype) for part, index in zip(parts, views.parameters, strict=True)]
 
 
-def _orthogonalize(
+def orthogonalize(
     batches: Sequence[BatchViews], stacks: list[Tensor], iteration: Iteration, peers: RoundExchange | None
 ) -> list[Tensor]:
     """This rank's shard of the result for each stack of one round, in the stack's dtype. The stacks are scratch."""
@@ -94,7 +101,7 @@ def _orthogonalize(
 
     # Both ways go in fp32, the only dtype that Ascend documents for all-to-all.
     shards = peers.all_to_all(stacks)
-    if peers.rank < len(batches):
+    if peers.rank < len(batches) and batches[peers.rank].ranges:
         kind, count = batches[peers.rank].kind, len(stacks[peers.rank])
         # Shards of a fused weight interleave in the real matrix, but the result does not depend on that order.
         axis = 1 + kind.sharded_axis

@@ -6,8 +6,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from mindspeed_muon.core.plan.batching import Batch
+from mindspeed_muon.core.plan.batching import Batch, MatrixKind
 from mindspeed_muon.core.plan.records import Record
+from mindspeed_muon.core.plan.slices import Piece, boxes
 
 
 class Views(Protocol):
@@ -15,6 +16,17 @@ class Views(Protocol):
 
     def of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """`tensors` has one for each of `parameters`, in the shape of this rank's shard."""
+
+
+class MatrixViews(Views, Protocol):
+    """Of matrices of one kind, or of pieces of them."""
+
+    kind: MatrixKind
+
+    def slots(self, stack: Tensor) -> list[Tensor]:
+        """The stack, cut to match the views."""
+
+    def stack(self, views: list[Tensor]) -> Tensor: ...
 
 
 class BatchViews:
@@ -34,7 +46,6 @@ class BatchViews:
         return [m.blocks.view(t).narrow(0, m.first, m.size) for m, t in zip(self.ranges, tensors, strict=True)]
 
     def slots(self, stack: Tensor) -> list[Tensor]:
-        """The stack, cut to match the views."""
         if self._plain:
             return list(stack.unbind())
         pairs = zip(stack.split(self.sizes), self.ranges, strict=True)
@@ -42,6 +53,36 @@ class BatchViews:
 
     def stack(self, views: list[Tensor]) -> Tensor:
         stack = torch.empty(self.shape, dtype=views[0].dtype, device=views[0].device)
+        torch._foreach_copy_(self.slots(stack), views)
+        return stack
+
+
+class PieceViews:
+    """Pieces of matrices, in this rank's slices of their parameters. Their stack is flat."""
+
+    def __init__(self, kind: MatrixKind, pieces: Sequence[Piece]) -> None:
+        self.kind, self.pieces, self.sizes = kind, pieces, [piece.size for piece in pieces]
+        self.parameters: list[int] = []
+        self._boxes: list[tuple[int, int, int, int]] = []  # first element, rows, columns, and the step between rows
+        for index, strides, start, stop, shard, _ in pieces:
+            width = stop if strides.length == strides.period else strides.length
+            for row, rows, column, columns in boxes(start, stop, width):
+                first = strides.in_parameter(row * width + column) - shard.start
+                self.parameters.append(index)
+                self._boxes.append((first, rows, columns, strides.period if rows > 1 else columns))
+
+    def of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [
+            tensor.as_strided((rows, columns), (step, 1), tensor.storage_offset() + first)
+            for tensor, (first, rows, columns, step) in zip(tensors, self._boxes, strict=True)
+        ]
+
+    def slots(self, stack: Tensor) -> list[Tensor]:
+        parts = stack.split([rows * columns for _, rows, columns, _ in self._boxes])
+        return [part.view(box[1:3]) for part, box in zip(parts, self._boxes, strict=True)]
+
+    def stack(self, views: list[Tensor]) -> Tensor:
+        stack = views[0].new_empty(sum(self.sizes))
         torch._foreach_copy_(self.slots(stack), views)
         return stack
 

@@ -9,6 +9,7 @@ import importlib
 import importlib.util
 import inspect
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from types import CodeType
 from typing import Any
 
@@ -57,13 +58,17 @@ def _toy(host: Any, muon: MuonConfig = _MUON, **options: Any) -> tuple[nn.Module
         torch.cuda.current_device()
     )
     overlap = DistributedDataParallelConfig(overlap_grad_reduce=True, overlap_param_gather=True, bucket_size=100)
+    overlap.use_distributed_optimizer = muon.is_sliced
     chunk = DistributedDataParallel(_config(), overlap, copy.deepcopy(plain))
     return plain, chunk, host.build_optimizer(OptimizerConfig(lr=0.1, clip_grad=0), [chunk], muon, **options)
 
 
 def overlapped_steps(host: Any) -> bool:
     """overlapped steps through its DDP equal one process's, and taking the hooks off completes the weights."""
-    plain, chunk, optimizer = _toy(host)
+    return all(_steps_equal(*_toy(host, replace(_MUON, grad_sync=mode))) for mode in ("reduce-scatter", "reduce"))
+
+
+def _steps_equal(plain: nn.Module, chunk: Any, optimizer: Any) -> bool:
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     inputs = torch.randn(2, 32, 8, device="cpu").to(torch.cuda.current_device())
     shares = [len(range(parity, group.size(), 2)) / group.size() for parity in (0, 1)]

@@ -1,11 +1,11 @@
 """What the weights of MindSpeed-LLM's layers are, as their forward passes read them."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from mindspeed_muon.core.plan import records
 from mindspeed_muon.core.plan.records import INPUTS, OUTPUTS, Blocks
@@ -19,16 +19,6 @@ _MLA_PARTS = ("linear_qk_nope", "linear_qk_rope", "linear_kv_nope", "linear_v") 
 _KEEP_WHOLE = "add --muon-no-split-qkv to keep it whole"
 # The adapters of grouped experts, each with the axis that TP cuts.
 _EXPERT_ADAPTERS = {"weight1_lora_a": None, "weight1_lora_b": OUTPUTS, "weight2_lora_a": INPUTS, "weight2_lora_b": None}
-
-
-@dataclass(frozen=True)
-class LeadingBlocks(Blocks):
-    """Matrices that are interleaved over only the first `rows` rows of their parameter."""
-
-    rows: int = 0
-
-    def view(self, tensor: Tensor) -> Tensor:
-        return super().view(tensor.view(-1, self.inputs)[: self.rows])
 
 
 class MindSpeedLLMLayouts(MindSpeedLayouts):
@@ -92,7 +82,7 @@ class MindSpeedLLMLayouts(MindSpeedLayouts):
         if mla.q_lora_rank is not None:
             return query, key_and_value
         heads = self.latent_heads(placed, query, (mla.qk_head_dim, mla.qk_pos_emb_head_dim), wants)
-        return *(LeadingBlocks(**asdict(blocks), rows=mla.q_rank) for blocks in heads), key_and_value
+        return *(replace(blocks, leading_rows=mla.q_rank) for blocks in heads), key_and_value
 
 
 def _owner(placed: PlacedParameter) -> Any:

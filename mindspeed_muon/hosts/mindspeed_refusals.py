@@ -22,8 +22,6 @@ MINDSPEED_REFUSALS = {
         "enable_elastic_training",
     ),
     "rearranges the buffers and hooks through which Muon communicates": (
-        "param_and_grad_buffer_pad",
-        "reset_bucket_group_order",
         "layerzero",
         "smart_swap",
     ),

@@ -20,12 +20,10 @@ _ASSERTED = {
 }
 
 _REFUSED = {
-    "fp8_param_gather": "--fp8-param-gather: Muon broadcasts bf16 or fp32 weights; remove it (fp8 compute can stay)",
+    "fp8_param_gather": "--fp8-param-gather: Muon keeps bf16 or fp32 weights; remove it (fp8 compute can stay)",
     "optimizer_cpu_offload": "--optimizer-cpu-offload: Muon keeps its state on the device; "
     "remove it, and use --use-distributed-optimizer to shard the state",
     "use_precision_aware_optimizer": "--use-precision-aware-optimizer: Muon keeps masters and state in fp32; remove it",
-    "ddp_pad_buckets_for_high_nccl_busbw": "--ddp-pad-buckets-for-high-nccl-busbw: "
-    "Muon does not cut buckets into equal shards, so there is nothing to pad; remove it",
     "use_legacy_models": "--use-legacy-models: Muon knows the weight layouts of megatron.core models only; remove it",
     "yaml_cfg": "--yaml-cfg: Megatron drops Muon's flags when it reads a YAML file; pass the settings as flags",
     "fp4_param_gather": "--fp4-param-gather: Muon keeps bf16 or fp32 weights; remove it (fp4 compute can stay)",
@@ -38,9 +36,15 @@ _REFUSED = {
     "dump_param_to_param_group_map": "--dump-param-to-param-group-map: Muon's groups are its own; remove it",
 }
 
-# These shape the host's own reduction of gradients, which a reduction to owners does not go through.
-_NOT_TO_OWNERS = {
+# These shape the host's own reduce-scatter, which the other ways to sum the gradients do not go through.
+_SLICED_ONLY = {
+    "pad_buckets_for_high_nccl_busbw": "--ddp-pad-buckets-for-high-nccl-busbw",
+    "param_and_grad_buffer_pad": "--param-and-grad-buffer-pad",
+    "reset_bucket_group_order": "--reset-bucket-group-order",
     "reduce_scatter_with_fp32_accumulation": "--ddp-reduce-scatter-with-fp32-accumulation",
+}
+NEEDS_SLICES = "it needs --use-distributed-optimizer and the default --muon-grad-sync; use those, or remove it"
+_OUTSIDE_THE_BUCKETS = {
     "param_name_patterns_for_fp32_local_accumulation": "--ddp-param-name-patterns-for-fp32-local-accumulation",
     "grad_buffer_offload": "--grad-buffer-offload",
 }
@@ -74,16 +78,19 @@ def refuse_unsupported(muon: MuonConfig, *sources: object) -> None:
                 "--external-cuda-graph, or this --cuda-graph-impl or --cuda-graph-scope, skips the forward hooks "
                 "that Muon's --overlap-param-gather needs; remove one"
             )
-    for name, its_flag in _NOT_TO_OWNERS.items():
+    for name, its_flag in _SLICED_ONLY.items():
+        if not muon.is_sliced and (option(name) or option(f"ddp_{name}")):
+            raise ValueError(f"{its_flag}: {NEEDS_SLICES}")
+    for name, its_flag in _OUTSIDE_THE_BUCKETS.items():
         if muon.layer_wise and (option(name) or option(f"ddp_{name}")):
-            raise ValueError(f"{its_flag}: Muon reduces each gradient to its owner, past that code; remove it")
+            raise ValueError(f"{its_flag}: layer-wise Muon keeps every gradient in its bucket; remove it")
     if re.search("-(param|wgrad)-", str(option("tensor_metrics"))):
         raise ValueError(
             "--tensor-metrics reads parameters and their gradients from Megatron's own optimizers only; "
             "remove those metrics, and see --muon-log-interval"
         )
-    if muon.layer_wise and option("nccl_ub"):
-        raise ValueError("--use-nccl-ub: Muon's weights would lie outside the registered memory; remove it")
+    if muon.layer_wise and not muon.is_sliced and option("nccl_ub"):
+        raise ValueError(f"--use-nccl-ub: {NEEDS_SLICES}")
     if any(getattr(source, "decoupled_weight_decay", True) is False for source in sources):
         raise ValueError("decoupled_weight_decay=False: Muon's weight decay is always decoupled; leave it True")
     for name in ("gtp_weight_remat_size", "expert_gtp_weight_remat_size"):
@@ -96,11 +103,8 @@ def refuse_unsupported(muon: MuonConfig, *sources: object) -> None:
         raise ValueError(
             "qk_clip is set for Muon and in the TransformerConfig, so it would run twice; unset the second"
         )
-    if (instances := size("num_distributed_optimizer_instances")) > 1:
-        raise ValueError(
-            f"--num-distributed-optimizer-instances {instances}: Muon keeps one copy of its state over all "
-            "data-parallel ranks; remove it"
-        )
+    if (instances := size("num_distributed_optimizer_instances")) > 1 and not muon.is_sliced:
+        raise ValueError(f"--num-distributed-optimizer-instances {instances}: {NEEDS_SLICES}")
     if option("non_persistent_ckpt_type") == "local":
         raise ValueError("--non-persistent-ckpt-type local: Muon saves to a shared directory only; use global")
     if muon.qk_clip and option("reset_attention_mask") and not packs_documents():

@@ -1,4 +1,4 @@
-"""Layer-wise communication in Megatron's DDP: gradients are reduced to their owner, weights are broadcast from it."""
+"""`--muon-grad-sync reduce` and `all-reduce`: a parameter has one owner, which broadcasts its weight."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -75,19 +75,20 @@ class _OwnerBucket:
         self.weight_buffer()
 
     def gradient_buffer(self) -> Tensor:
-        return self._holding("main_grad", self.bucket.grad_data, self.gradients)
+        return holding(self.bucket.params_list, "main_grad", self.bucket.grad_data, self.gradients.offsets)
 
     def weight_buffer(self) -> Tensor:
-        return self._holding("data", self.bucket.param_data, self.weights)
+        return holding(self.bucket.params_list, "data", self.bucket.param_data, self.weights.offsets)
 
-    @torch.no_grad()
-    def _holding(self, attribute: str, buffer: Tensor, layout: BufferLayout) -> Tensor:
-        """A tensor that a caller has given other memory moves back into the buffer, or its messages would miss it."""
-        for parameter, offset in zip(self.bucket.params_list, layout.offsets, strict=True):
-            tensor = getattr(parameter, attribute)
-            if tensor.data_ptr() != buffer.data_ptr() + offset * buffer.element_size():
-                setattr(parameter, attribute, buffer[offset : offset + tensor.numel()].view(tensor.shape).copy_(tensor))
-        return buffer
+
+@torch.no_grad()
+def holding(parameters: Sequence[nn.Parameter], attribute: str, buffer: Tensor, offsets: Sequence[int]) -> Tensor:
+    """A tensor that a caller has given other memory moves back into the buffer, or its messages would miss it."""
+    for parameter, offset in zip(parameters, offsets, strict=True):
+        tensor = getattr(parameter, attribute)
+        if tensor.data_ptr() != buffer.data_ptr() + offset * buffer.element_size():
+            setattr(parameter, attribute, buffer[offset : offset + tensor.numel()].view(tensor.shape).copy_(tensor))
+    return buffer
 
 
 class _OwnerBucketGroup:

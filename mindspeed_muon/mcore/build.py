@@ -16,10 +16,11 @@ from mindspeed_muon.core.agreement import failing_together, gather
 from mindspeed_muon.core.device import require_syrk
 from mindspeed_muon.core.plan.balance import Replicas
 from mindspeed_muon.core.plan.ownership import plan_ownership
-from mindspeed_muon.core.plan.storage import Shard, Storage
+from mindspeed_muon.core.plan.storage import Shard
 from mindspeed_muon.core.rules import matrix_rule, scalar_rule
 from mindspeed_muon.mcore.buckets import WeightSync
 from mindspeed_muon.mcore.host import Host
+from mindspeed_muon.mcore.host_buckets import HostWeightSync, slices_of, slicing_groups, why_not_sliced
 from mindspeed_muon.mcore.inner_optimizer import InnerOptimizer
 from mindspeed_muon.mcore.optimizer import MuonOptimizer
 from mindspeed_muon.mcore.parameter_groups import Grouping, Overrides, is_qk_norm
@@ -52,21 +53,23 @@ def build(
     if has_config_logger_enabled(config):
         log_config_to_disk(config, {"config": config, "muon": muon}, prefix="MuonOptimizer")
 
+    if muon.is_sliced and (reason := why_not_sliced(chunks, list(trainable), topology)):
+        muon = replace(muon, grad_sync="reduce")
+        with failing_together(ValueError):
+            host.check(muon, config, chunks[0].ddp_config, chunks[0].config)
+        if dist.get_rank() == 0:
+            print(f"mindspeed_muon: --muon-grad-sync is reduce, because {reason}", flush=True)
+
     dense, expert = (matrix_rule(muon, device_type, group.size()) for group in (topology.tp, topology.expert_tp))
     frozen = [parameter for parameter in parameters if parameter not in trainable]
     scalar = scalar_rule(muon, device_type, host.adam(config))
-    owned = RankState(muon, host, topology, trainable, frozen, (dense, expert), scalar)
+    groups = slicing_groups(chunks, topology) if muon.is_sliced else (topology.dp, topology.expert_dp)
+    owned = RankState(muon, host, topology, trainable, frozen, (dense, expert), scalar, groups)
     _check_requests(owned, router, has_attention=bool(probe.attentions))
     _check_partners(owned)
 
-    plan = plan_ownership(
-        [parameter.record for parameter in trainable],
-        lambda record: owned.matrix_rules[record.expert].batcher.cost(record),
-        topology.replicas() if muon.layer_wise else Replicas.dense(1),
-    )
-    by_tensor = {parameter.tensor: storage for parameter, storage in zip(trainable, plan, strict=True)}
-    syncs = [WeightSync(chunk, by_tensor, topology, muon.grad_sync == "reduce") for chunk in chunks if muon.layer_wise]
-    inner = InnerOptimizer(owned, _own_shards(owned, plan), grouping)
+    syncs = _take_slices(owned, chunks) if muon.is_sliced else _deal_parameters(owned, chunks)
+    inner = InnerOptimizer(owned, _own_shards(owned), grouping)
     optimizer = MuonOptimizer(inner, config, owned, syncs, probe, chunks)
     for chunk in chunks:
         setattr(chunk, _ATTRIBUTE, optimizer)
@@ -78,14 +81,33 @@ def optimizer_of(chunk: object) -> MuonOptimizer | None:
     return getattr(chunk, _ATTRIBUTE, None)
 
 
-def _own_shards(owned: RankState, plan: Sequence[Storage]) -> dict[ModelParameter, tuple[Shard, bool]]:
+def _take_slices(owned: RankState, chunks: Sequence[Any]) -> Sequence[WeightSync | HostWeightSync]:
+    slices = slices_of(chunks)
+    owned.storage = {parameter: slices[parameter.tensor] for parameter in owned.trainable}
+    return [HostWeightSync(chunk) for chunk in chunks]
+
+
+def _deal_parameters(owned: RankState, chunks: Sequence[Any]) -> Sequence[WeightSync | HostWeightSync]:
+    muon, topology = owned.config, owned.topology
+    plan = plan_ownership(
+        [parameter.record for parameter in owned.trainable],
+        lambda record: owned.matrix_rules[record.expert].batcher.cost(record),
+        topology.replicas(topology.dp.rank(), topology.expert_dp.rank()) if muon.layer_wise else Replicas.dense(1),
+    )
+    owned.storage = dict(zip(owned.trainable, plan, strict=True))
+    by_tensor = {parameter.tensor: storage for parameter, storage in owned.storage.items()}
+    return [WeightSync(chunk, by_tensor, topology, muon.grad_sync == "reduce") for chunk in chunks if muon.layer_wise]
+
+
+def _own_shards(owned: RankState) -> dict[ModelParameter, tuple[Shard, bool]]:
     shards, layer_wise = dict[ModelParameter, tuple[Shard, bool]](), owned.config.layer_wise
-    for index, (parameter, storage) in enumerate(zip(owned.trainable, plan, strict=True)):
-        group = owned.topology.dp_group(parameter.record)
+    for index, (parameter, storage) in enumerate(owned.storage.items()):
+        group = owned.groups[parameter.record.expert]
         # Replicas take turns to be the main one, which spreads the work of norms and saves.
-        is_main = layer_wise or index % group.size() == group.rank()
+        is_main = owned.is_first_instance(parameter.record) if layer_wise else index % group.size() == group.rank()
+        rank = group.rank() if layer_wise else 0
         for shard in storage:
-            if shard.rank == (group.rank() if layer_wise else 0):
+            if shard.rank == rank:
                 shards[parameter] = shard, is_main
     return shards
 

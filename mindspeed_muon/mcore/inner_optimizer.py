@@ -6,9 +6,13 @@ from typing import Any
 import torch
 
 from mindspeed_muon.core.engine import Engine, Iteration
+from mindspeed_muon.core.plan.matrix_owners import deal_matrices
 from mindspeed_muon.core.plan.storage import Shard
-from mindspeed_muon.core.rules import Lion, Muon, Rates
-from mindspeed_muon.mcore.parameter_groups import Grouping
+from mindspeed_muon.core.plan.transfers import plan_rounds
+from mindspeed_muon.core.rules import Lion, Muon, Rates, Rule
+from mindspeed_muon.core.sliced_engine import SlicedEngine, overlap
+from mindspeed_muon.core.state import State
+from mindspeed_muon.mcore.parameter_groups import Grouping, GroupKey
 from mindspeed_muon.mcore.routing import ModelParameter
 from mindspeed_muon.mcore.shards import OwnedShard, RankState
 
@@ -26,13 +30,56 @@ class InnerOptimizer(torch.optim.Optimizer):
         for group, members in zip(groups, self._members, strict=True):
             group["params"] = [shard.master for shard in members]
         super().__init__(groups, {})
-        self._engines = [self._engine(members) if members else None for members in self._members]
+        self._sliced = self._sliced_engines(keys) if owned.config.is_sliced else {}
+        self._engines = [
+            self._engine(members) if members and index not in self._sliced else None
+            for index, members in enumerate(self._members)
+        ]
+        # For a matrix that this rank orthogonalises and holds nothing of.
+        self._guests: dict[ModelParameter, dict[str, Any]] = {}
+        self._owners_are_ahead = False
         for shard in owned.shards:
             shard.state()
 
     def _engine(self, members: list[OwnedShard]) -> Engine:
         records = [shard.record for shard in members]
         return Engine(members[0].rule, records, self._owned.topology.tp_group(records[0]))
+
+    def _sliced_engines(self, keys: list[GroupKey]) -> dict[int, tuple[SlicedEngine, list[ModelParameter]]]:
+        """For each group of matrices, with all of its parameters. The work is balanced over all groups together."""
+        owned, topology, engines = self._owned, self._owned.topology, {}
+        pairs = zip(owned.groups, (topology.tp, topology.expert_tp), strict=True)
+        devices = topology.replicas(*(group.rank() * tp.size() + tp.rank() for group, tp in pairs))
+        batchers = [rule.batcher for rule in owned.matrix_rules]
+        dealt = deal_matrices([p.record for p in owned.storage], list(owned.storage.values()), batchers, devices)
+        matrices = dict(zip(owned.storage, dealt, strict=True))
+        for index, key in enumerate(keys):
+            if parameters := [p for p, its_key in owned.trainable.items() if its_key == key and p.record.blocks]:
+                records, storage = [p.record for p in parameters], [owned.storage[p] for p in parameters]
+                rule, group = owned.matrix_rules[records[0].expert], owned.groups[records[0].expert]
+                rounds = plan_rounds(records, storage, [matrices[p] for p in parameters], rule.batcher)
+                engines[index] = SlicedEngine(rule, records, rounds, group, topology.tp_group(records[0])), parameters
+        return engines
+
+    def _all_states(self, index: int) -> tuple[list[State], list[Any]]:
+        """With their gradients, for every parameter of a sliced group."""
+        (engine, parameters), held = self._sliced[index], {shard.parameter: shard for shard in self._members[index]}
+        absent, states = State(parameters[0].tensor.new_empty(0, dtype=torch.float32), {}), []
+        for number, parameter in enumerate(parameters):
+            if parameter in held:
+                states.append(held[parameter].state())
+            elif engine.rule.matrix_moments and number in engine.computed:
+                guest = State(absent.weight, self._guests.setdefault(parameter, {}))
+                states.append(guest.prepare(engine.rule.moment_shapes(parameter.record, (0,))))
+            else:
+                states.append(absent)
+        return states, [held[parameter].master.grad if parameter in held else None for parameter in parameters]
+
+    def share_matrix_moments(self, after_load: bool = False) -> None:
+        """On all ranks, before the state is read and after it is written."""
+        for index, (engine, _) in self._sliced.items() if after_load or self._owners_are_ahead else ():
+            engine.share_matrix_moments(self._all_states(index)[0], from_owners=not after_load)
+        self._owners_are_ahead = False
 
     def follow_groups(self) -> None:
         """Take up masters that a caller has replaced in `param_groups`, as one that offloads them does."""
@@ -52,22 +99,31 @@ class InnerOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, watch: Callable[[Iteration], Iteration] | None = None) -> None:  # type: ignore[override]
+        def iteration(rule: Rule) -> Iteration | None:
+            return watch(rule.batcher.iteration) if watch and isinstance(rule, Muon) else None
+
         for group, members, engine in zip(self.param_groups, self._members, self._engines, strict=True):
             if engine is not None:
-                iteration = watch(engine.rule.batcher.iteration) if watch and isinstance(engine.rule, Muon) else None
+                states, rule = [shard.state() for shard in members], engine.rule
                 gradients: list[Any] = [shard.master.grad for shard in members]
-                engine.step([shard.state() for shard in members], gradients, self._rates(group, engine), iteration)
-            for shard in members:
-                shard.steps += 1
+                engine.step(states, gradients, self._rates(group, rule), iteration(rule))
+        rounds = []
+        for index, (sliced, _) in self._sliced.items():
+            rates = self._rates(self.param_groups[index], sliced.rule)
+            rounds += sliced.rounds(*self._all_states(index), rates, iteration(sliced.rule))
+        overlap(rounds)
+        self._owners_are_ahead = True
+        for shard in self._owned.shards:
+            shard.steps += 1
 
-    def _rates(self, group: dict[str, Any], engine: Engine) -> Rates:
+    def _rates(self, group: dict[str, Any], rule: Rule) -> Rates:
         muon, host = self._owned.config, self._host_config
         rest: tuple[float, ...] = (
             *group.get("betas", (host.adam_beta1, host.adam_beta2)),
             group.get("eps", host.adam_eps),
         )
-        if isinstance(engine.rule, Muon):
+        if isinstance(rule, Muon):
             rest = group.get("momentum", muon.momentum), muon.beta2
-        elif isinstance(engine.rule, Lion):
+        elif isinstance(rule, Lion):
             rest = group.get("betas", (muon.lion_beta1, muon.lion_beta2))
         return Rates(*map(float, (group["lr"], group["weight_decay"], *rest)))

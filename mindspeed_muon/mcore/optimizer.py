@@ -13,6 +13,7 @@ from mindspeed_muon.core.agreement import failing_together, gather
 from mindspeed_muon.core.state import MASTER
 from mindspeed_muon.mcore.buckets import WeightSync
 from mindspeed_muon.mcore.checkpoint import saved_shards, sharded
+from mindspeed_muon.mcore.host_buckets import HostWeightSync
 from mindspeed_muon.mcore.inner_optimizer import InnerOptimizer
 from mindspeed_muon.mcore.monitor import Monitor
 from mindspeed_muon.mcore.qk_clip import LogitProbe
@@ -28,7 +29,7 @@ class MuonOptimizer(MegatronOptimizer):
         inner: InnerOptimizer,
         config: Any,
         owned: RankState,
-        syncs: Sequence[WeightSync],
+        syncs: Sequence[WeightSync | HostWeightSync],
         probe: LogitProbe,
         chunks: Sequence[Any],
     ) -> None:
@@ -63,7 +64,7 @@ class MuonOptimizer(MegatronOptimizer):
 
     @torch.no_grad()
     def prepare_grads(self) -> bool:
-        self.finish_weight_sync()  # a broadcast in flight still reads the old weights
+        self.finish_weight_sync()  # weights that are on their way are still being read
         with self._timed("optimizer-copy-to-main-grad"):
             self._fault = None
             try:
@@ -150,6 +151,7 @@ class MuonOptimizer(MegatronOptimizer):
         self.finish_weight_sync()
         with failing_together(ValueError), torch.no_grad():
             self._follow_callers()
+        self.optimizer.share_matrix_moments()
 
     def get_main_grads_for_grad_norm(self) -> list[Tensor]:
         return _gradients(list(self.owned.counted()))
@@ -190,6 +192,7 @@ class MuonOptimizer(MegatronOptimizer):
     def state_dict(self) -> dict[str, Any]:
         """What this rank owns. Every rank must save its own."""
         self.optimizer.follow_groups()
+        self.optimizer.share_matrix_moments()
         return saved_shards.state_dict(self.owned)
 
     def sharded_state_dict(self, model_sharded_state_dict: Any, is_loading: bool = False, **_: Any) -> dict[str, Any]:
@@ -201,6 +204,7 @@ class MuonOptimizer(MegatronOptimizer):
         """Takes a `state_dict`, or a `sharded_state_dict` that has been loaded. Call it on all ranks."""
         self.settle()
         saved_shards.restore(self.owned, sharded.by_name(state_dict) if sharded.is_sharded(state_dict) else state_dict)
+        self.optimizer.share_matrix_moments(after_load=True)
         self._restart_probe()
         # An fp32 run may just have taken finer weights from a bf16 run's masters, on their owners only.
         self._publish_weights()

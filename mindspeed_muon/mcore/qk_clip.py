@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.core.attention_logits import largest_logits
 from mindspeed_muon.core.device import scratch_bytes
+from mindspeed_muon.core.plan.slices import boxes
 from mindspeed_muon.core.state import MASTER, opened
 from mindspeed_muon.mcore.attention import AttentionLayer, scaled_parameters
 from mindspeed_muon.mcore.shards import OwnedShard
@@ -108,7 +109,10 @@ class LogitProbe:
                 index, exponents = self._targets[shard.parameter.tensor]
                 factors = (threshold / maxima[index].clamp(min=threshold))[:, None].pow(exponents)
                 with opened([shard.state()], MASTER) as (master,):
-                    master.view(len(shard.parameter.tensor), -1)[: factors.numel()].mul_(factors.view(-1, 1))
+                    width, (_, start, stop) = shard.record.numel // shard.record.shape[0], shard.shard
+                    for row, rows, column, columns in boxes(start, min(stop, factors.numel() * width), width):
+                        part = master.view(-1).narrow(0, row * width + column - start, rows * columns)
+                        part.view(rows, columns).mul_(factors.view(-1, 1)[row : row + rows])
 
 
 def _is_training_forward(layer: AttentionLayer) -> bool:

@@ -27,7 +27,9 @@ def print_report(owned: RankState) -> None:
     rows = [(rule, f"{total[rule, 'parameters']:,}", f"{total[rule, 'elements']:,}") for rule in rules]
     lines = [
         f"mindspeed_muon: {'layer-wise' if config.layer_wise else 'replicated'} over DP={owned.topology.dp.size()}, "
-        f"{config.tp_mode} over TP={owned.topology.tp.size()}",
+        f"{config.tp_mode} over TP={owned.topology.tp.size()}"
+        + f", gradients by {config.grad_sync}"
+        * config.layer_wise,
         units.table([("rule", "parameters", "elements"), *rows]),
         f"  state per rank: {units.size(min(sizes))} to {units.size(max(sizes))}",
     ]

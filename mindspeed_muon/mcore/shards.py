@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.core.plan.records import Record
-from mindspeed_muon.core.plan.storage import Shard
+from mindspeed_muon.core.plan.storage import Shard, Storage
 from mindspeed_muon.core.rules import ElementwiseRule, Muon, Rule
 from mindspeed_muon.core.state import MASTER, State
 from mindspeed_muon.mcore.host import Host
@@ -77,9 +78,13 @@ class OwnedShard:
         """Master and moments, all in the shard's shape."""
         state = self.state()
         names = (MASTER, *self.rule.moment_shapes(self.record, ()))
-        return {name: self.rule.spread(self.record, name, state.read(name)) for name in names}
+        saved = {name: self.rule.spread(self.record, name, state.read(name)) for name in names}
+        return {name: t if t.numel() == self.shard.size else self.shard.of(t).clone() for name, t in saved.items()}
 
     def load(self, name: str, saved: Tensor) -> None:
+        if name != MASTER and name not in self.rule.moments and self.shard.size < self.record.numel:
+            saved, part = torch.zeros(self.record.shape, dtype=saved.dtype, device="cpu"), saved
+            self.shard.of(saved).copy_(part)
         self.state().write(name, self.rule.collect(self.record, name, saved))
 
 
@@ -94,11 +99,18 @@ class RankState:
     frozen: list[ModelParameter]
     matrix_rules: tuple[Muon, Muon]  # for dense and for expert matrices
     scalar_rule: ElementwiseRule
+    groups: tuple[dist.ProcessGroup, dist.ProcessGroup]  # over which dense and expert state is spread
+    storage: dict[ModelParameter, Storage] = field(default_factory=dict)
     shards: list[OwnedShard] = field(default_factory=list)
     steps: int = 0
 
     def rule(self, record: Record) -> Rule:
         return self.matrix_rules[record.expert] if record.blocks else self.scalar_rule
+
+    def is_first_instance(self, record: Record) -> bool:
+        """Under --num-distributed-optimizer-instances each instance has all the state, and the first one saves it."""
+        groups = self.groups[record.expert], self.topology.dp_group(record)
+        return len({dist.get_global_rank(group, 0) for group in groups}) == 1
 
     def counted(self) -> Iterator[OwnedShard]:
         return (shard for shard in self.shards if shard.is_counted)

@@ -19,9 +19,9 @@ class Topology:
     ep: dist.ProcessGroup
     cp_size: int
 
-    def replicas(self) -> Replicas:
-        """Of this pipeline stage. Call it on all ranks."""
-        everyone = gather((self.pp.rank(), (self.dp.rank(), self.expert_dp.rank())))
+    def replicas(self, dense_rank: int, expert_rank: int) -> Replicas:
+        """Of this pipeline stage, from the two numbers that each rank gives itself. Call it on all ranks."""
+        everyone = gather((self.pp.rank(), (dense_rank, expert_rank)))
         return Replicas(frozenset(pair for stage, pair in everyone if stage == self.pp.rank()))
 
     def dp_group(self, record: Record) -> dist.ProcessGroup:

@@ -16,6 +16,7 @@ def register(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
     if importlib.util.find_spec("megatron.training"):  # the older megatron-core wheels do not have it
         wrappers |= {
             f"{host.training}.should_disable_forward_pre_hook": training.should_disable_forward_pre_hook_wrapper,
+            f"{host.training}.setup_model_and_optimizer": training.setup_model_and_optimizer_wrapper,
             f"{host.training}.train_step": training.train_step_wrapper,
             "megatron.training.arguments._print_args": print_args_wrapper,
             "megatron.training.utils.calc_params_l2_norm": training.calc_params_l2_norm_wrapper,

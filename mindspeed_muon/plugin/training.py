@@ -1,11 +1,15 @@
 """The wrappers on Megatron's training loop."""
 
+import copy
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from megatron.core.distributed import DistributedDataParallel
+
 from mindspeed_muon import hosts
-from mindspeed_muon.hosts.settings import is_layer_wise, is_selected
+from mindspeed_muon.core.device import setting
+from mindspeed_muon.hosts.settings import config_from, is_layer_wise, is_selected
 from mindspeed_muon.mcore.build import optimizer_of
 from mindspeed_muon.plugin.calls import Call
 
@@ -21,6 +25,26 @@ def should_disable_forward_pre_hook_wrapper(host_function: Callable[..., bool]) 
             return host_function(args, *rest, **kwargs)
 
     return should_disable_forward_pre_hook
+
+
+def setup_model_and_optimizer_wrapper(host_function: Callable[..., Any]) -> Callable[..., Any]:
+    """The host's DDP gets the buffers of its distributed Adam. The rest of the loop must not expect that optimizer."""
+
+    @wraps(host_function)
+    def setup_model_and_optimizer(*args: Any, **kwargs: Any) -> Any:
+        options, host_init = hosts.current().globals.get_args(), DistributedDataParallel.__init__
+        if not (is_selected(options) and config_from(options).is_sliced):
+            return host_function(*args, **kwargs)
+
+        def init(self: Any, config: Any, ddp_config: Any, *rest: Any, **named: Any) -> None:
+            ddp_config = copy.copy(ddp_config)
+            ddp_config.use_distributed_optimizer = True
+            host_init(self, config, ddp_config, *rest, **named)
+
+        with setting(DistributedDataParallel, "__init__", init):
+            return host_function(*args, **kwargs)
+
+    return setup_model_and_optimizer
 
 
 def calc_params_l2_norm_wrapper(host_function: Callable[..., float]) -> Callable[..., float]:

@@ -21,7 +21,7 @@ def reduce_to_no_one(tensor, *args, real=dist.reduce, **kwargs):
 FAULTS = {
     "collectives": ("torch.distributed.reduce", reduce_to_no_one),
     "16-bit Newton-Schulz against fp64": ("torch.float16", torch.bfloat16),
-    "sharded against whole": ("mindspeed_muon.core.engine._orthogonalize", lambda _, stacks, *__: stacks),
+    "sharded against whole": ("mindspeed_muon.core.engine.orthogonalize", lambda _, stacks, *__: stacks),
     "the host's behaviours": (
         "megatron.core.distributed.DistributedDataParallel.disable_forward_pre_hook",
         lambda self: None,

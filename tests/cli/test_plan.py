@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from torch.utils.flop_counter import FlopCounterMode
@@ -6,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from mindspeed_muon.cli import main
 from tests.mcore.test_layouts import SHARED, SP, VPP
 from tests.support import real_shapes, runs
-from tests.support.runs import GROUPED, LAYER_WISE, LLAMA, OVERLAP, ep, pp, tp
+from tests.support.runs import GROUPED, LAYER_WISE, LLAMA, MODES, OVERLAP, ep, pp, tp
 from tests.support.spies import Collectives
 
 
@@ -50,14 +51,16 @@ def _counted(flags, options):
         (4, f"--bf16 {OVERLAP} --muon-grad-sync all-reduce", {"cp": 2}),
     ],
 )
-def test_every_figure_is_the_one_counted_in_a_real_run(ranks, capsys, size, flags, options):
+@pytest.mark.parametrize("mode", MODES[:2])
+def test_every_figure_is_the_one_counted_in_a_real_run(ranks, capsys, size, flags, options, mode):
+    flags = f"{runs.sync(mode)} {flags}"
     counted = ranks(size, _counted, flags, options)
     flags += f" --world-size {size} --device cpu --vocab-size 256 --context-parallel-size {options.get('cp', 1)}"
     flags += " --moe-grouped-gemm --transformer-impl local" * ("config" in options)
     planned = plan(capsys, f"{runs.BASE} {flags}".split())["ranks"]
     assert [rank["muon"] for rank in planned] == counted
-    if "all-reduce" in flags:
-        assert [rank["muon_all_reduce"] for rank in planned] == counted
+    design = "muon_" + ("all-reduce" if "all-reduce" in flags else mode).replace("-", "_")
+    assert [rank[design] for rank in planned] == counted
 
 
 @pytest.mark.parametrize(
@@ -71,7 +74,7 @@ def test_published_models_come_out_at_their_published_sizes(model, billions):
 def test_on_a_ring_muon_sends_6_bytes_for_each_parameter_as_adamw_does_and_the_all_reduce_design_10(capsys):
     ranks = plan(capsys, real_shapes.flags("llama3-8b", 8))["ranks"]
     per_byte = 8 * 7 / 8 * 8_030_261_248
-    for design, expected in {"muon": 6, "muon_all_reduce": 10, "adamw": 6}.items():
+    for design, expected in {"muon_reduce": 6, "muon_all_reduce": 10, "adamw": 6}.items():
         assert sum(rank[design]["sent_bytes"] for rank in ranks) / per_byte == pytest.approx(expected, rel=1e-4)
     assert sum(rank["adamw"]["state_bytes"] for rank in ranks) == 12 * 8_030_261_248
 
@@ -79,7 +82,9 @@ def test_on_a_ring_muon_sends_6_bytes_for_each_parameter_as_adamw_does_and_the_a
 def test_the_table_lists_every_rank_and_the_flags_that_it_did_not_use(capsys):
     assert main(["plan", *real_shapes.flags("llama3-8b", 8, "--lr 3e-4")]) == 0
     output = capsys.readouterr().out
-    assert all(part in output for part in ("8 ranks: DP=8", "0-7", "AdamW", "all-reduce", "figures: --lr\n"))
+    rows = output.partition("per step:")[2].partition("The most")[0]
+    assert re.search(r"^ *0\b", rows, re.MULTILINE) and re.search(r"\b7\b", rows)
+    assert all(part in output for part in ("8 ranks: DP=8", "AdamW", "reduce-scatter", "all-reduce", "figures: --lr\n"))
 
 
 @pytest.mark.parametrize(

@@ -117,3 +117,9 @@ sys.exit(cli.main(["check", "--hidden-size", "64"]))
 """
     status, output = execute([sys.executable, "-c", code], [MINDSPEED, MEGATRON_LM], cwd=tmp_path)
     assert status == 0 and "Flags for this cluster" in output and f"mindspeed {MINDSPEED}" in output, output
+
+
+def test_padded_buffers_and_reordered_buckets_change_nothing():
+    log = pretrain(2, f"{FLAGS} --param-and-grad-buffer-pad 512 --reset-bucket-group-order", FAKE_NPU + OURS)
+    assert "gradients by reduce-scatter" in log.text
+    assert_same_run(log, pretrain(2, FLAGS, FAKE_NPU + OURS))

@@ -68,6 +68,7 @@ def test_a_run_that_is_killed_in_a_save_resumes_and_ends_as_on_every_release(run
     killed = run(f"{flags} {begin}", after=KILL)
     assert killed.status != 0 and "iteration        4/" in killed.text, killed.text[-4000:]
     assert killed.text.count("taking the place of Megatron's built-in Muon") == (run.release >= 16)
+    assert "gradients by reduce-scatter" in killed.text
     assert re.search(r"^  optimizer \.+ muon$", killed.text, re.MULTILINE)
     assert ("--muon-momentum is 0.95, not its default of 0.9" in killed.text) == (run.release >= 16)
     resumed = run(f"{flags} --load {tmp_path}/runs")

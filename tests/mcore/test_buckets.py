@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support import runs
-from tests.support.runs import LAYER_WISE, LLAMA, MOE, OVERLAP, ep, pp, run
+from tests.support.runs import LAYER_WISE, LLAMA, MODES, MOE, OVERLAP, ep, pp, run, sync
 from tests.support.spies import Collectives
 
 VIRTUAL = f"--num-layers 4 {pp(2)} --num-layers-per-virtual-pipeline-stage 1"
@@ -17,15 +17,15 @@ VIRTUAL = f"--num-layers 4 {pp(2)} --num-layers-per-virtual-pipeline-stage 1"
     ("size", "flags"), [(2, ""), (2, "--bf16"), (2, "--bf16 --grad-reduce-in-bf16"), (2, MOE), (4, VIRTUAL)]
 )
 def test_overlap_and_the_way_of_reducing_change_no_bit_at_dp_2(ranks, size, flags):
-    plain = run(ranks, size, f"{flags} {LAYER_WISE}")
-    for variant in (OVERLAP, f"{OVERLAP} --muon-grad-sync all-reduce"):
+    plain = run(ranks, size, f"{flags} {LAYER_WISE} {sync('reduce')}")
+    for variant in (f"{OVERLAP} {sync('reduce')}", f"{OVERLAP} {sync('all-reduce')}"):
         overlapped = run(ranks, size, f"{flags} {variant}")
         assert overlapped.losses == plain.losses
         runs.assert_identical(overlapped, plain)
 
 
 def _broadcasts_so_far(collectives):
-    return sum(seen.name == "broadcast" for seen in collectives.seen)
+    return sum(seen.name in ("broadcast", "allgather") for seen in collectives.seen)
 
 
 def _timeline(flags):
@@ -41,14 +41,15 @@ def _timeline(flags):
         for index, layer in enumerate(layers):
             layer.register_forward_hook(lambda *_, index=index: note(index, _broadcasts_so_far(collectives)))
         layers[0].input_layernorm.weight.register_hook(
-            lambda _: note("reductions", sum(seen.name == "reduce" for seen in collectives.seen))
+            lambda _: note("reductions", sum("reduce" in seen.name for seen in collectives.seen))
         )
         trainer.step()
     return points, _broadcasts_so_far(collectives)
 
 
-def test_weights_travel_during_the_forward_pass_and_gradients_during_the_backward_pass(ranks):
-    flags = "--num-layers 4 --micro-batch-size 4"
+@pytest.mark.parametrize("mode", MODES[:2])
+def test_weights_travel_during_the_forward_pass_and_gradients_during_the_backward_pass(ranks, mode):
+    flags = f"--num-layers 4 --micro-batch-size 4 {sync(mode)}"
     for points, total in ranks(2, _timeline, f"{flags} {OVERLAP}"):
         assert 0 < points[0] < points[1] < points[2] < points[3] == total
         assert points["reductions"] > 0
@@ -75,10 +76,12 @@ def _evaluate_straight_after_a_step(flags, how):
 
 
 @pytest.mark.parametrize("how", ["hooks removed", "stepped with no hooks", "sharded state", "forward passes repeated"])
-def test_every_rank_has_the_last_steps_weights_when_they_are_needed(ranks, how):
-    stale = ranks(2, _evaluate_straight_after_a_step, OVERLAP, "not waited for")
+@pytest.mark.parametrize("mode", MODES[:2])
+def test_every_rank_has_the_last_steps_weights_when_they_are_needed(ranks, how, mode):
+    flags = f"{OVERLAP} {sync(mode)}"
+    stale = ranks(2, _evaluate_straight_after_a_step, flags, "not waited for")
     assert any(not torch.equal(stale[0][name], stale[1][name]) for name in stale[0])
-    first, second = ranks(2, _evaluate_straight_after_a_step, OVERLAP, how)
+    first, second = ranks(2, _evaluate_straight_after_a_step, flags, how)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
@@ -120,12 +123,12 @@ def _bytes_of_a_step_and_of_an_all_reduce(flags):
 @pytest.mark.skipif(
     not os.path.exists("/proc/self/io"), reason="needs Linux's count of the bytes that a process writes"
 )
-@pytest.mark.parametrize(("sync", "least", "most"), [("reduce", 0.7, 0.92), ("all-reduce", 1.24, 1.27)])
-def test_bytes_on_loopback_beside_a_plain_all_reduce(ranks, sync, least, most):
+@pytest.mark.parametrize(("mode", "least", "most"), [("reduce", 0.7, 0.92), ("all-reduce", 1.24, 1.27)])
+def test_bytes_on_loopback_beside_a_plain_all_reduce(ranks, mode, least, most):
     model = f"--bf16 {LLAMA} --num-layers 4 --hidden-size 256 --ffn-hidden-size 704 --seq-length 4"
-    flags = f"{model} {OVERLAP} --ddp-bucket-size 1000000 --muon-grad-sync {sync}"
+    flags = f"{model} {OVERLAP} --ddp-bucket-size 1000000 {sync(mode)}"
     step, all_reduce = map(sum, zip(*ranks(4, _bytes_of_a_step_and_of_an_all_reduce, flags), strict=True))
-    print(f"--muon-grad-sync {sync}: {step:,} bytes, {step / all_reduce:.3f} of an all-reduce's {all_reduce:,}")
+    print(f"{sync(mode)}: {step:,} bytes, {step / all_reduce:.3f} of an all-reduce's {all_reduce:,}")
     assert least < step / all_reduce <= most
 
 
@@ -139,5 +142,5 @@ def _collectives_of_a_step(flags):
 
 def test_the_number_of_collectives_follows_the_ranks_and_not_the_experts(ranks):
     # A reduction and a broadcast for each of 4 owners, 4 parts of the embedding and 2 expert owners, and the norm.
-    counts = ranks(4, _collectives_of_a_step, f"{MOE} {ep(2)} {LAYER_WISE} --num-experts 64")
+    counts = ranks(4, _collectives_of_a_step, f"{MOE} {ep(2)} {LAYER_WISE} --num-experts 64 {sync('reduce')}")
     assert max(counts) <= 2 * (4 + 4 + 2) + 1

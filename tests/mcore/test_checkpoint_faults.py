@@ -94,12 +94,12 @@ def test_two_files_that_change_places_are_found_out(ranks, tmp_path):
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_state_whose_rows_or_columns_change_places_in_a_rank_file_is_found_out(ranks, originals, tmp_path, axis):
-    path = copy_of(originals, "torch", tmp_path) / "mp_rank_00/muon_rank_00001.pt"
+    path = copy_of(originals, "torch", tmp_path) / "mp_rank_00/muon_rank_00000.pt"
     state = torch.load(path)
     tensors = next(
         shard["tensors"] for (shard,) in state["parameters"].values() if "momentum_buffer" in shard["tensors"]
     )
-    tensors["momentum_buffer"] = tensors["momentum_buffer"].flip(axis)
+    tensors["momentum_buffer"] = tensors["momentum_buffer"].view(-1, 32).flip(axis).flatten()
     torch.save(state, path)
     assert_refused(ranks, f"{FLAGS} --load {tmp_path}", path, "does not match its checksum")
 

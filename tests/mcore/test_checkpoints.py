@@ -21,7 +21,7 @@ from megatron.core.dist_checkpointing.strategies.fully_parallel import (
 from mindspeed_muon.cli.train import checkpoints, model
 from tests.mcore.test_layouts import SHARED, SP, freeze, only_one_matrix
 from tests.support import formulas, runs
-from tests.support.runs import GROUPED, LAYER_WISE, LLAMA, MOE, OVERLAP, ep, pp, run, tp
+from tests.support.runs import GROUPED, LAYER_WISE, LLAMA, MOE, OVERLAP, ep, pp, run, sync, tp
 
 FORMATS = ["torch", "torch_dist"]
 LION = "--muon-scalar-optimizer lion"
@@ -46,6 +46,9 @@ def saving(directory, form, interval=3):
         (4, OVERLAP, {"prepare": only_one_matrix}),
         (2, f"{OVERLAP} --bf16", {"prepare": partial(freeze, ["layers.0."])}),
         (1, LAYER_WISE, {}),
+        (4, f"{OVERLAP} --bf16 {SHARED} {tp(2)} {SP} {ep(2, 1)} {sync('reduce')}", {}),
+        (2, f"{OVERLAP} --bf16 --muon-variant normuon {sync('all-reduce')}", {}),
+        (3, f"{OVERLAP} --bf16 {LLAMA} --muon-variant normuon --global-batch-size 12", {}),
     ],
 )
 def test_three_steps_then_three_more_are_bit_identical_to_six(ranks, tmp_path, form, size, flags, options):
@@ -72,8 +75,19 @@ def saved(ranks, tmp_path_factory):
 
 
 @pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize("written", [LAYER_WISE, ""], ids=["layer-wise", "replicated"])
-@pytest.mark.parametrize(("size", "layout"), [(1, ""), (2, ""), (3, LAYER_WISE), (4, OVERLAP)])
+@pytest.mark.parametrize(
+    "written", [OVERLAP, f"{LAYER_WISE} {sync('reduce')}", ""], ids=["slices", "owners", "replicated"]
+)
+@pytest.mark.parametrize(
+    ("size", "layout"),
+    [
+        (1, ""),
+        (2, f"{OVERLAP} {sync('all-reduce')}"),
+        (3, f"{LAYER_WISE} {sync('reduce')}"),
+        (3, LAYER_WISE),
+        (4, OVERLAP),
+    ],
+)
 def test_another_dp_size_or_layer_wise_switched_finds_the_same_state(ranks, saved, form, written, size, layout):
     flags = "--bf16 --global-batch-size 24"
     directory, expected = saved(2, f"{flags} {written}", form)

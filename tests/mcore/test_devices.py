@@ -74,7 +74,7 @@ def documented():
 def test_a_step_uses_only_the_listed_operators_and_dtypes(ranks, flags, config):
     for seen in ranks(4, _operators_of_a_step, flags, config, count_zeros=True):
         assert ("bmm", "fp16") in seen
-        assert sorted(seen.keys() - documented()) == []
+        assert not sorted(seen.keys() - documented())
 
 
 @pytest.mark.parametrize(("flags", "config"), SCENARIOS)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support import formulas, runs
-from tests.support.runs import GROUPED, LAYER_WISE, LLAMA, MOE, OVERLAP, ep, pp, run, tp
+from tests.support.runs import GROUPED, LAYER_WISE, LLAMA, MODES, MOE, OVERLAP, ep, pp, run, tp
 
 # Adam turns the rounding noise in a gradient that is truly zero, as K's bias is, into full steps.
 CALM = "--adam-eps 1e-4"
@@ -20,7 +20,6 @@ LAYOUTS = {
     "dp2 replicated": (2, "", "", {}),
     "dp2": (2, "", LAYER_WISE, {}),
     "dp2 dist_muon overlap": (2, "", OVERLAP.replace(LAYER_WISE, "--optimizer dist_muon"), {}),
-    "dp2 all-reduce": (2, "", f"{OVERLAP} --muon-grad-sync all-reduce", {}),
     "dp2 replicated overlap": (2, "", "--overlap-grad-reduce --ddp-bucket-size 2000", {}),
     "tp2 duplicated": (2, "", tp(2), {}),
     "tp2 distributed": (2, "", tp(2, "distributed"), {}),
@@ -72,9 +71,16 @@ def assert_same_run(actual, expected, tolerance=5e-3):
         formulas.assert_moved_to(actual.weights[key], weight, runs.initial_weight(key, weight.shape), tolerance, key)
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_training_equals_one_rank(ranks, one_rank, name):
+def modes_of(name):
+    """The ways of summing gradients that differ in this layout."""
+    layout = LAYOUTS[name][2]
+    return MODES if LAYER_WISE in layout or "dist_muon" in layout else MODES[:1]
+
+
+@pytest.mark.parametrize(("name", "mode"), [(name, mode) for name in LAYOUTS for mode in modes_of(name)])
+def test_training_equals_one_rank(ranks, one_rank, name, mode):
     size, model, layout, options = LAYOUTS[name]
+    layout += f" {runs.sync(mode)}"
     model += "" if "lion" in model else f" {CALM}"
     assert_same_run(run(ranks, size, f"{model} {layout}", **options), one_rank(model))
 
@@ -160,15 +166,18 @@ def _held_elements(flags):
     trainer = runs.make_trainer(flags)
     state = trainer.optimizer.state
     held = sum(tensor.numel() for master in state for tensor in (master, *state[master].values()))
-    return held, max(h.master.numel() / h.record.numel for h in trainer.optimizer.owned.shards if h.record.embedding)
+    shares = [h.master.numel() / h.record.numel for h in trainer.optimizer.owned.shards if h.record.embedding]
+    return held, max(shares, default=0)
 
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_state_summed_over_dp_ranks_is_one_copy_and_embeddings_are_shared_out(ranks, size):
     flags = "--bf16 --global-batch-size 12"
     ((whole, _),) = ranks(1, _held_elements, flags)
-    held, embedding_shares = zip(*ranks(size, _held_elements, f"{flags} {LAYER_WISE}"), strict=True)
-    assert sum(held) == whole
+    held, embedding_shares = zip(
+        *ranks(size, _held_elements, f"{flags} {LAYER_WISE} {runs.sync('reduce')}"), strict=True
+    )
+    assert sum(held) == whole == sum(held for held, _ in ranks(size, _held_elements, f"{flags} {OVERLAP}"))
     assert max(embedding_shares) <= 1.25 / size
 
 
@@ -177,6 +186,7 @@ def only_one_matrix(model):
         parameter.requires_grad_(name.endswith("layers.1.mlp.linear_fc2.weight"))
 
 
-def test_more_ranks_than_parameters(ranks):
-    result = run(ranks, 4, OVERLAP, prepare=only_one_matrix)
+@pytest.mark.parametrize("mode", MODES)
+def test_more_ranks_than_parameters(ranks, mode):
+    result = run(ranks, 4, f"{OVERLAP} {runs.sync(mode)}", prepare=only_one_matrix)
     assert_same_run(result, run(ranks, 1, prepare=only_one_matrix))

@@ -26,8 +26,12 @@ def flags(model, world_size, more=""):
     return f"{MODELS[model]} {_COMMON} --world-size {world_size} {more}".split()
 
 
-def records(model, world_size=1, more=""):
+def parse(model, world_size, more):
     parser = ArgumentParser()
     add_arguments(parser)
     args = parser.parse_args(flags(model, world_size, more))
-    return Shapes(args, complete(args)).stage(0)[0]
+    return args, complete(args)
+
+
+def records(model, world_size=1, more=""):
+    return Shapes(*parse(model, world_size, more)).stage(0)[0]

@@ -19,6 +19,7 @@ BASE = f"""--num-layers 2 --hidden-size 32 --ffn-hidden-size 48 --num-attention-
     --lr {LR} --lr-decay-style constant --weight-decay {WD} --adam-eps 1e-8"""
 LAYER_WISE = "--use-distributed-optimizer"
 OVERLAP = f"{LAYER_WISE} --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 2000"
+MODES = ["reduce-scatter", "reduce", "all-reduce"]
 LLAMA = "--swiglu --normalization RMSNorm --disable-bias-linear --position-embedding-type rope"
 MOE = f"{LLAMA} --num-experts 4 --moe-ffn-hidden-size 24"
 # Later releases have grouped experts only from Transformer Engine. There, the same cases run on separate experts.
@@ -28,6 +29,10 @@ GROUPED = {"moe_grouped_gemm": True, "moe_use_legacy_grouped_gemm": True} if HAS
 
 def tp(size, mode="duplicated"):
     return f"--tensor-model-parallel-size {size} --muon-tp-mode {mode}"
+
+
+def sync(mode):
+    return f"--muon-grad-sync {mode}"
 
 
 def pp(size):
@@ -71,12 +76,12 @@ def initial_weight(key, shape):
     return (is_gain + 0.1 * whole.seeded(key, shape, "weight")).bfloat16().float()
 
 
-def make_models(flags="", cp=1, config=None, prepare=None, edit=None):
+def make_models(flags="", cp=1, config=None, prepare=None, edit=None, **layout):
     """`edit` may change a chunk before it gets its weights, and `prepare` after."""
     args = arguments.parse(f"{BASE} {flags}", dist.get_world_size())
     switch_on(args)
     # Attention across CP ranks needs Transformer Engine. Here they take separate samples, over the real CP groups.
-    use_layout(**{name: getattr(args, name) for name in LAYOUT}, context_parallel_size=cp)
+    use_layout(**{name: getattr(args, name) for name in LAYOUT}, context_parallel_size=cp, **layout)
     _use_plain_grouped_gemm()
     model = model_config(args)
     vars(model).update(config or {})
@@ -124,6 +129,8 @@ def step_on(trainer, make_gradient):
 def snapshot(trainer):
     """This rank's weights and state, as shards of whole tensors."""
     trainer.finish_weight_sync()
+    if hasattr(trainer.optimizer, "owned"):
+        trainer.optimizer.settle()
     entries = whole.entries(trainer.models)
     taken = {"weight": [shard for p, entry in entries.items() for shard in whole.shards(entry, p)]}
     for owned in trainer.optimizer.owned.shards if hasattr(trainer.optimizer, "owned") else ():
@@ -142,6 +149,8 @@ def merge(snapshots):
 
 def _on_rank(flags, steps, gradients, options):
     trainer = make_trainer(flags, **options)
+    if hasattr(trainer.optimizer, "owned"):
+        assert trainer.optimizer.owned.config.grad_sync == trainer.args.muon_grad_sync
     if trainer.args.load:
         checkpoints.load(trainer)
     losses, norms, zeros = [], [], []

@@ -1,5 +1,6 @@
 """Watching what really runs. Everything is passed on unchanged."""
 
+import re
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -20,19 +21,22 @@ class Collectives(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.namespace == "c10d":
             named = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False))
-            self.seen.append(
-                _describe(operator.__name__.partition(".")[0].rstrip("_").removesuffix("_coalesced"), named)
-            )
+            name = re.sub("_coalesced|_into_tensor|_tensor|(?<!alltoall)_base", "", operator.__name__.partition(".")[0])
+            if dist.ProcessGroup.unbox(named["process_group"]).size() > 1:
+                self.seen.append(_describe(name.strip("_"), named))
         return operator(*args, **(kwargs or {}))
 
 
 def _describe(name, named):
     group = dist.ProcessGroup.unbox(named["process_group"])
     rank, size = group.rank(), group.size()
-    tensor = named["input"] if name == "alltoall_base" else named["tensors"][0]
+    tensor = next(named[key] for key in ("input", "input_tensor", "inputs", "tensors") if key in named)
+    tensor = tensor[0] if isinstance(tensor, list) else tensor
     payload = tensor.numel() * tensor.element_size()
     sent = {
         "allreduce": lambda: 2 * payload * (size - 1) // size,
+        "reduce_scatter": lambda: payload * (size - 1) // size,
+        "allgather": lambda: payload * (size - 1),
         "reduce": lambda: payload * (rank != named["root_rank"]),
         "broadcast": lambda: payload * ((rank + 1) % size != named["root_rank"]),
         "alltoall_base": lambda: payload - named["input_split_sizes"][rank] * tensor.element_size(),

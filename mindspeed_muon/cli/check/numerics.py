@@ -40,13 +40,22 @@ def collectives(device_type: str) -> str:
             wrong[f"{name} of {dtype}"] = expected is not None and not torch.equal(
                 buffer[3:].cpu().long(), expected[3:]
             )
+        if dtype.is_floating_point:
+            rows = own[:8].repeat(size).to(device_type, dtype)
+            dist.reduce_scatter_tensor(rows[8 * rank : 8 * rank + 8], rows)
+            dist.all_gather_into_tensor(rows, rows[8 * rank : 8 * rank + 8])
+            wrong[f"reduce_scatter or all_gather of {dtype}"] = rows.tolist() != total[:8].tolist() * size
     # Uneven, and with nothing for some ranks.
     sizes = [target % 3 for target in range(size)]
     outgoing, incoming = torch.full((sum(sizes),), float(rank)), torch.empty(size * sizes[rank], device=device_type)
     dist.all_to_all_single(incoming, outgoing.to(device_type), [sizes[rank]] * size, sizes)
     wrong["all_to_all_single"] = incoming.tolist() != [source for source in range(size) for _ in range(sizes[rank])]
+    # Pairs of 16-bit values travel as fp32 words, so every pattern of bits must arrive as it left, a NaN's too.
+    bits = torch.tensor([-1, 1, 0x7F800001, -(2**31)], dtype=torch.int32).repeat(size).to(device_type)
+    dist.all_to_all_single((arrived := torch.empty_like(bits)).view(torch.float32), bits.view(torch.float32))
+    wrong["all_to_all_single of 16-bit pairs"] = arrived.tolist() != bits.tolist()
     require([f"{name} gave wrong values" for name, is_wrong in wrong.items() if is_wrong])
-    return "reduce, broadcast, all_reduce, all_to_all_single, all_gather_object"
+    return "reduce, broadcast, all_reduce, reduce_scatter, all_gather, all_to_all_single, all_gather_object"
 
 
 def low_precision(device_type: str) -> str:

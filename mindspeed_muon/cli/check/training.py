@@ -13,13 +13,14 @@ from mindspeed_muon import hosts
 from mindspeed_muon.cli.check.numerics import require
 from mindspeed_muon.cli.train import arguments, checkpoints, switch_on
 from mindspeed_muon.cli.train.trainer import Trainer
+from mindspeed_muon.config import CHOICES
 from mindspeed_muon.core.agreement import gather
 from mindspeed_muon.hosts.behaviours import require_all
 from mindspeed_muon.mcore.checkpoint.checksums import checksum
 from mindspeed_muon.mcore.checkpoint.header import FORMAT_VERSION
 
 _LAYER_WISE = "--use-distributed-optimizer"
-_OVERLAP = f"{_LAYER_WISE} --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 10000"
+OVERLAP = f"{_LAYER_WISE} --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 10000"
 
 
 def make_trainer(flags: str) -> Trainer:
@@ -45,7 +46,8 @@ def behaviours() -> str:
 def overlap() -> str:
     """The yardstick is replicated training, which communicates through Megatron's code alone."""
     moves, faults = {}, []
-    for name, flags in {"replicated": "", "layer-wise": _LAYER_WISE, "overlapped": _OVERLAP}.items():
+    modes = {mode: f"{OVERLAP} --muon-grad-sync {mode}" for mode in CHOICES["grad_sync"]}
+    for name, flags in {"replicated": "", "layer-wise": _LAYER_WISE, **modes}.items():
         trainer = make_trainer(f"{flags} --muon-fp32-matmul-prec highest")
         start = _weights(trainer)
         for _ in range(3):
@@ -62,7 +64,7 @@ def save_and_load(parent: Path) -> str:
     directory, faults = parent / f"muon-check-{gather(uuid.uuid4().hex[:8])[0]}", []
     try:
         for form in ("torch", "torch_dist"):
-            saved, loaded = (make_trainer(f"--bf16 {_OVERLAP} --ckpt-format {form}") for _ in range(2))
+            saved, loaded = (make_trainer(f"--bf16 {OVERLAP} --ckpt-format {form}") for _ in range(2))
             saved.args.save = loaded.args.load = directory / form
             saved.step()
             checkpoints.save(saved)

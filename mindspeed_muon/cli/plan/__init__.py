@@ -10,7 +10,13 @@ from mindspeed_muon.cli.flag_files import Parser
 from mindspeed_muon.cli.plan.arguments import add_arguments, check_unknown, complete
 from mindspeed_muon.cli.plan.costs import RankCosts, rank_costs
 
-_DESIGNS = {"muon": "Muon", "muon_all_reduce": "Muon, all-reduce", "adamw": "AdamW"}
+_DESIGNS = {
+    "muon": "Muon, as launched",
+    "muon_reduce_scatter": "  reduce-scatter",
+    "muon_reduce": "  reduce",
+    "muon_all_reduce": "  all-reduce",
+    "adamw": "AdamW",
+}
 
 
 def main(flags: list[str]) -> int:

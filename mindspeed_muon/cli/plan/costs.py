@@ -4,19 +4,24 @@ Bytes are those that a rank sends on a ring. Traffic that every optimizer causes
 """
 
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
+from mindspeed_muon.cli.plan.buckets import Bucket, buckets
 from mindspeed_muon.cli.plan.shapes import Shapes
 from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.core.plan.balance import DENSE, EXPERT, Replicas
-from mindspeed_muon.core.plan.batching import Method
+from mindspeed_muon.core.plan.batching import Method, Round
+from mindspeed_muon.core.plan.matrix_owners import deal_matrices
 from mindspeed_muon.core.plan.ownership import plan_ownership
 from mindspeed_muon.core.plan.records import Record
 from mindspeed_muon.core.plan.schedule import Message, gradient_messages, sent_bytes, weight_messages
+from mindspeed_muon.core.plan.slices import equal_slices
 from mindspeed_muon.core.plan.storage import WEIGHT_ALIGNMENT, BufferLayout, Storage
-from mindspeed_muon.core.rules import Muon, matrix_rule, scalar_rule
+from mindspeed_muon.core.plan.transfers import WORD, plan_rounds, words
+from mindspeed_muon.core.rules import matrix_rule, scalar_rule
 
 
 @dataclass(frozen=True)
@@ -33,127 +38,148 @@ class Costs:
 @dataclass(frozen=True)
 class RankCosts:
     rank: int
-    muon: Costs
+    muon: Costs  # in the mode that the run would use
+    muon_reduce_scatter: Costs
+    muon_reduce: Costs
     muon_all_reduce: Costs
     adamw: Costs
 
 
+_Table = list[list[Costs]]  # of the dense or the expert parameters: by data-parallel rank, then tensor-parallel rank
+
+
 def rank_costs(args: Namespace, config: MuonConfig) -> list[RankCosts]:
-    per_stage = args.world_size // args.pipeline_model_parallel_size
-    tp_sizes = args.tensor_model_parallel_size, args.expert_tensor_parallel_size
-    # Megatron numbers a stage's ranks TP first, then CP and DP; and for experts expert-TP, EP, expert-DP.
-    strides = tp_sizes[DENSE], tp_sizes[EXPERT] * args.expert_model_parallel_size
-    replicas = Replicas(frozenset((rank // strides[DENSE], rank // strides[EXPERT]) for rank in range(per_stage)))
-    rules = [matrix_rule(config, args.device, size) for size in tp_sizes]
     statistics = _traffic([Message("all_reduce", 1)], args.world_size, 4)[0]  # the norm
     if args.log_num_zeros_in_grad:
         statistics += _traffic([Message("all_reduce", 1)], args.world_size, 8)[0]
-
-    ranks = []
-    for stage in range(args.pipeline_model_parallel_size):
-        chunks = Shapes(args, config).stage(stage)
-        records = [record for chunk in chunks for record in chunk]
-        owners = replicas if config.layer_wise else Replicas.dense(1)
-        plan = plan_ownership(records, lambda record: rules[record.expert].batcher.cost(record), owners)
-        bucket_size = _bucket_size(args, records) if stage == 0 else None
-        sides = [
-            _Side(args, config, rules[side], replicas.size(side), list(_buckets(chunks, plan, side, bucket_size)))
-            for side in (DENSE, EXPERT)
-        ]
-        for rank in range(per_stage):
-            dense, expert = (
-                sides[side].costs(rank // strides[side], rank % tp_sizes[side]) for side in (DENSE, EXPERT)
-            )
-            totals = [one + other + statistics for one, other in zip(dense, expert, strict=True)]
-            ranks.append(RankCosts(stage * per_stage + rank, *totals))
+    ranks = list[RankCosts]()
+    for number in range(args.pipeline_model_parallel_size):
+        stage = _Stage(args, config, number)
+        modes = stage.with_owners()
+        sliced, adamw = stage.in_slices() if config.layer_wise else (modes["reduce"], stage.replicated_adamw())
+        modes = {"reduce-scatter": sliced, **modes}
+        for places in stage.places:
+            totals = [
+                sum((table[dp % len(table)][tp] for table, (dp, tp) in zip(tables, places, strict=True)), statistics)
+                for tables in (modes[config.grad_sync], *modes.values(), adamw)
+            ]
+            ranks.append(RankCosts(len(ranks), *totals))
     return ranks
 
 
-_Bucket = list[tuple[Record, Storage]]
-
-
-def _bucket_size(args: Namespace, records: Sequence[Record]) -> int | None:
-    if not args.overlap_grad_reduce:
-        return None
-    if args.ddp_num_buckets:
-        return int(sum(record.numel for record in records) // args.ddp_num_buckets)
-    return int(
-        args.ddp_bucket_size or max(40_000_000, 1_000_000 * args.data_parallel_size * args.context_parallel_size)
-    )
-
-
-def _buckets(chunks: list[list[Record]], plan: list[Storage], side: int, bucket_size: int | None) -> Iterator[_Bucket]:
-    """Megatron fills buckets from the last parameter back, and cuts up only the first chunk of the first stage."""
-    planned = iter(plan)
-    for number, chunk in enumerate(chunks):
-        bucket: _Bucket = []
-        filled = 0
-        for record, storage in reversed([(record, next(planned)) for record in chunk]):
-            if record.expert == side:
-                bucket.append((record, storage))
-                filled += record.numel
-                if number == 0 and bucket_size is not None and filled >= bucket_size:
-                    yield bucket
-                    bucket, filled = [], 0
-        if bucket:
-            yield bucket
-
-
-class _Side:
-    """The dense or the expert parameters of one stage."""
-
-    def __init__(self, args: Namespace, config: MuonConfig, rule: Muon, ranks: int, buckets: list[_Bucket]) -> None:
-        self._config, self._rule, self._ranks = config, rule, ranks
+class _Stage:
+    def __init__(self, args: Namespace, config: MuonConfig, number: int) -> None:
+        self._args, self._config, self._number, self._chunks = args, config, number, Shapes(args, config).stage(number)
+        self._records = [record for chunk in self._chunks for record in chunk]
+        self._tp_sizes = args.tensor_model_parallel_size, args.expert_tensor_parallel_size
+        self._rules = [matrix_rule(config, args.device, size) for size in self._tp_sizes]
         self._scalar_rule = scalar_rule(config, args.device)
         self._master_bytes, self._weight_bytes = (4, 2) if args.bf16 else (0, 4)
         self._gradient_bytes = 2 if args.bf16 and args.grad_reduce_in_bf16 else 4
-        self._bucket_sizes = [sum(record.numel for record, _ in bucket) for bucket in buckets]
-        self._owned: list[list[tuple[Record, int]]] = [[] for _ in range(ranks)]
-        for record, storage in (item for bucket in buckets for item in bucket):
-            for shard in storage:
-                self._owned[shard.rank].append((record, shard.size))
-        plans = [[storage for _, storage in bucket] for bucket in buckets]
-        layouts = [BufferLayout.by_owner(plan) for plan in plans]
-        self._to_owners, self._to_all = (
-            _traffic(
-                [m for layout in layouts for m in gradient_messages(layout, to_owners)], ranks, self._gradient_bytes
-            )
-            for to_owners in (config.layer_wise and config.grad_sync == "reduce", False)
-        )
-        weights = [BufferLayout.by_owner(plan, WEIGHT_ALIGNMENT) for plan in plans if config.layer_wise]
-        self._weights = _traffic([m for layout in weights for m in weight_messages(layout)], ranks, self._weight_bytes)
-        self._local: dict[int, list[Costs]] = {}
+        # Megatron numbers a stage's ranks TP first, then CP and DP; and for experts expert-TP, EP, expert-DP.
+        size = args.world_size // args.pipeline_model_parallel_size
+        strides = self._tp_sizes[DENSE], self._tp_sizes[EXPERT] * args.expert_model_parallel_size
+        self._dp_sizes = [size // stride for stride in strides]
+        self.places = [
+            [(rank // stride, rank % tp) for stride, tp in zip(strides, self._tp_sizes, strict=True)]
+            for rank in range(size)
+        ]
 
-    def costs(self, dp_rank: int, tp_rank: int) -> tuple[Costs, Costs, Costs]:
-        """As configured, with --muon-grad-sync all-reduce, and with Megatron's AdamW."""
-        owner = dp_rank if self._config.layer_wise else 0
-        if owner not in self._local:
-            self._local[owner] = self._local_costs(self._owned[owner])
-        common = self._local[owner][tp_rank] + self._weights[dp_rank]
-        return common + self._to_owners[dp_rank], common + self._to_all[dp_rank], self._adamw()
+    def _buckets(self, side: int, ranks: int = 0) -> list[Bucket]:
+        return list(buckets(self._args, self._number, self._chunks, side, ranks))
 
-    def _local_costs(self, owned: list[tuple[Record, int]]) -> list[Costs]:
+    def with_owners(self) -> dict[str, list[_Table]]:
+        """Or replicated, which is the same with one owner that stands for every rank."""
+        layer_wise = self._config.layer_wise
+        replicas = Replicas(frozenset((dense[0] * layer_wise, expert[0] * layer_wise) for dense, expert in self.places))
+        plan = plan_ownership(self._records, lambda record: self._rules[record.expert].batcher.cost(record), replicas)
+        modes: dict[str, list[_Table]] = {"reduce": [], "all-reduce": []}
+        for side, ranks in enumerate(self._dp_sizes):
+            members = [list(bucket.starts) for bucket in self._buckets(side)]
+            owned: dict[int, list[tuple[Record, int]]] = defaultdict(list)
+            for index in (index for bucket in members for index in bucket):
+                for shard in plan[index]:
+                    owned[shard.rank].append((self._records[index], shard.size))
+            local = [
+                self._local(side, owned[rank], self._rules[side].batcher.rounds([r for r, _ in owned[rank]]))
+                for rank in range(replicas.size(side))
+            ]
+            plans = [[plan[index] for index in bucket] for bucket in members]
+            weights = [
+                m for p in plans if layer_wise for m in weight_messages(BufferLayout.by_owner(p, WEIGHT_ALIGNMENT))
+            ]
+            broadcasts = _traffic(weights, ranks, self._weight_bytes)
+            for mode, tables in modes.items():
+                to_owners = layer_wise and mode == "reduce"
+                messages = [m for p in plans for m in gradient_messages(BufferLayout.by_owner(p), to_owners)]
+                sent = zip(_traffic(messages, ranks, self._gradient_bytes), broadcasts, strict=True)
+                tables.append([[own + a + b for own in local[rank * layer_wise]] for rank, (a, b) in enumerate(sent)])
+        return modes
+
+    def in_slices(self) -> tuple[list[_Table], list[_Table]]:
+        """Muon, and Megatron's distributed AdamW."""
+        instances, records = self._args.num_distributed_optimizer_instances, self._records
+        sizes = [max(1, size // instances) for size in self._dp_sizes]
+        storage, hosts = list[Storage]([()] * len(records)), [Costs(), Costs()]
+        for side, ranks in enumerate(sizes):
+            for starts, size in self._buckets(side, ranks):
+                for index, start in starts.items():
+                    storage[index] = equal_slices(start, records[index].numel, size, ranks)
+                around_the_ring = size // ranks * (ranks - 1) * (self._gradient_bytes + self._weight_bytes)
+                hosts[side] += Costs(sent_bytes=around_the_ring, collectives=2 * (ranks > 1))
+                hosts[side] += _traffic([Message("all_reduce", size // ranks)], instances, self._gradient_bytes)[0]
+        (dense_size, expert_size), (dense_tp, expert_tp) = sizes, self._tp_sizes
+        devices = {(d % dense_size * dense_tp + t, e % expert_size * expert_tp + u) for (d, t), (e, u) in self.places}
+        dealt = deal_matrices(records, storage, [rule.batcher for rule in self._rules], Replicas(frozenset(devices)))
+
+        muon, adamw = list[_Table](), list[_Table]()
+        for side, ranks in enumerate(sizes):
+            batcher, chosen = self._rules[side].batcher, [i for i, r in enumerate(records) if r.expert == side]
+            held: list[dict[int, int]] = [{} for _ in range(ranks)]
+            for index in chosen:
+                for shard in storage[index]:
+                    held[shard.rank][index] = shard.size
+                for matrix in dealt[index]:  # its owner keeps the moments of a whole matrix
+                    held[matrix.owner].setdefault(index, 0)
+            tasks, sent, calls = defaultdict(list), Counter[int](), 0
+            own_matrices = [matrices if r.expert == side else [] for r, matrices in zip(records, dealt, strict=True)]
+            for round_ in plan_rounds(records, storage, own_matrices, batcher):
+                pieces = [(task.owner, piece) for task in round_ for _, piece in task.travelling()]
+                calls += 2 * bool(pieces)
+                for owner, piece in pieces:
+                    size = WORD * words(piece, batcher.iteration.dtype.itemsize)
+                    sent.update({owner: size, piece.shard.rank: size})
+                for task in round_:
+                    tasks[task.owner].append(task.batches)
+            muon.append([])
+            for rank in range(ranks):
+                local = self._local(side, [(records[index], size) for index, size in held[rank].items()], tasks[rank])
+                muon[side].append([own + hosts[side] + Costs(0, 0, sent[rank], calls) for own in local])
+            states = [Costs(sum(own.values()) * (self._master_bytes + 8)) for own in held]
+            adamw.append([[state + hosts[side]] * batcher.tp_size for state in states])
+        return muon, adamw
+
+    def replicated_adamw(self) -> list[_Table]:
+        tables = []
+        for side, ranks in enumerate(self._dp_sizes):
+            sizes = [bucket.size for bucket in self._buckets(side)]
+            sent = _traffic([Message("all_reduce", size) for size in sizes], ranks, self._gradient_bytes)[0]
+            tables.append([[Costs(sum(sizes) * (self._master_bytes + 8)) + sent] * self._tp_sizes[side]])
+        return tables
+
+    def _local(self, side: int, held: Sequence[tuple[Record, int]], rounds: Sequence[Round]) -> list[Costs]:
         """State, Newton-Schulz and its traffic, for each tensor-parallel rank."""
-        batcher, state = self._rule.batcher, 0
-        for record, numel in owned:
-            shapes = (self._rule if record.blocks else self._scalar_rule).moment_shapes(record, [numel])
+        rule, state = self._rules[side], 0
+        for record, numel in held:
+            shapes = (rule if record.blocks else self._scalar_rule).moment_shapes(record, [numel])
             state += numel * self._master_bytes + 4 * sum(map(prod, shapes.values()))
-        rounds = batcher.rounds([record for record, _ in owned])
-        flops = [0] * batcher.tp_size
+        flops = [0] * rule.batcher.tp_size
         for batches in rounds:
             for turn, batch in enumerate(batches):
-                for rank in [turn] if batch.kind.method is Method.EXCHANGE else range(batcher.tp_size):
-                    flops[rank] += batch.size * batcher.flops(batch.kind)
-        traffic = _traffic([message for batches in rounds for message in self._rule.messages(batches)], len(flops), 4)
+                for rank in [turn] if batch.kind.method is Method.EXCHANGE else range(len(flops)):
+                    flops[rank] += batch.size * rule.batcher.flops(batch.kind)
+        traffic = _traffic([message for batches in rounds for message in rule.messages(batches)], len(flops), 4)
         return [Costs(state, own) + sent for own, sent in zip(flops, traffic, strict=True)]
-
-    def _adamw(self) -> Costs:
-        numel = sum(self._bucket_sizes)
-        if not self._config.layer_wise:
-            return Costs(state_bytes=numel * (self._master_bytes + 8)) + self._to_all[0]
-        sent = numel * (self._gradient_bytes + self._weight_bytes) * (self._ranks - 1) // self._ranks
-        collectives = 2 * len(self._bucket_sizes) * (self._ranks > 1)
-        return Costs(numel * (self._master_bytes + 8) // self._ranks, 0, sent, collectives)
 
 
 def _traffic(messages: list[Message], ranks: int, element_bytes: int) -> list[Costs]:

@@ -18,6 +18,7 @@ from torch import Tensor
 from mindspeed_muon.cli.train.model import LAYOUT, build_models, model_config
 from mindspeed_muon.cli.train.text import Text
 from mindspeed_muon.core.device import synchronize
+from mindspeed_muon.hosts.settings import config_from, is_selected
 
 
 class Step(NamedTuple):
@@ -30,7 +31,7 @@ class Step(NamedTuple):
 
 def _from_args(config_type: Any, args: Namespace, **more: Any) -> Any:
     names = {field.name for field in dataclasses.fields(config_type)}
-    return config_type(**{name: value for name, value in vars(args).items() if name in names}, **more)
+    return config_type(**{name: value for name, value in vars(args).items() if name in names} | more)
 
 
 class Trainer:
@@ -42,6 +43,9 @@ class Trainer:
             args,
             grad_reduce_in_fp32=not args.grad_reduce_in_bf16,
             bucket_size=args.ddp_bucket_size,
+            use_distributed_optimizer=config_from(args).is_sliced
+            if is_selected(args)
+            else args.use_distributed_optimizer,
         )
         self.chunks = [DistributedDataParallel(config, ddp_config, model, i > 0) for i, model in enumerate(models)]
         optimizer_config = _from_args(megatron.core.optimizer.OptimizerConfig, args, params_dtype=config.params_dtype)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 DENSE, EXPERT = 0, 1
+Loads = Sequence[Sequence[int]]  # for each side, the cost that each of its ranks bears
 
 
 class Job(NamedTuple):
@@ -48,10 +49,11 @@ class Replicas:
         return list(cells.values())
 
 
-def balance(jobs: Sequence[Job], replicas: Replicas) -> list[int]:
+def balance(jobs: Sequence[Job], replicas: Replicas, before: Loads = ()) -> list[int]:
     """An owner for each job. Equal jobs are dealt in runs, so that neighbours in the model share an owner."""
-    candidates = (_longest_first(jobs, replicas), _by_element_count(jobs, replicas))
-    best = min(candidates, key=lambda owners: slowest(jobs, owners, replicas))
+    before = before or [[0] * replicas.size(side) for side in (DENSE, EXPERT)]
+    candidates = (_longest_first(jobs, replicas, before), _by_element_count(jobs, replicas))
+    best = min(candidates, key=lambda owners: slowest(jobs, owners, replicas, before))
     runs: dict[Job, list[int]] = defaultdict(list)
     for job, owner in zip(jobs, best, strict=True):
         runs[job].append(owner)
@@ -60,25 +62,25 @@ def balance(jobs: Sequence[Job], replicas: Replicas) -> list[int]:
     return [runs[job].pop() for job in jobs]
 
 
-def slowest(jobs: Sequence[Job], owners: Sequence[int], replicas: Replicas) -> int:
-    loads = [[0] * replicas.size(side) for side in (DENSE, EXPERT)]
+def slowest(jobs: Sequence[Job], owners: Sequence[int], replicas: Replicas, before: Loads = ()) -> int:
+    loads = list(map(list, before)) or [[0] * replicas.size(side) for side in (DENSE, EXPERT)]
     for job, owner in zip(jobs, owners, strict=True):
         loads[job.side][owner] += job.cost
     return max(loads[DENSE][dense] + loads[EXPERT][expert] for dense, expert in replicas.pairs)
 
 
-def _longest_first(jobs: Sequence[Job], replicas: Replicas) -> list[int]:
+def _longest_first(jobs: Sequence[Job], replicas: Replicas, before: Loads) -> list[int]:
     """Each job, costliest first, goes where it would finish soonest; elements held break ties."""
     cells = replicas.cells()
     # For each cell and side: a heap of (cost, elements, rank), and the highest cost in it.
-    ranks = [[[(0, 0, rank) for rank in members] for members in cell] for cell in cells]
-    highest = [[0, 0] for _ in cells]
+    ranks = [[sorted((before[side][r], 0, r) for r in members) for side, members in enumerate(cell)] for cell in cells]
+    highest = [[heap[-1][0] for heap in cell] for cell in ranks]
 
     def offer(cell: int, side: int) -> tuple[int, int, int]:
         cost, numel, _ = ranks[cell][side][0]
         return cost + highest[cell][1 - side], numel, cell
 
-    offers = [[offer(cell, side) for cell in range(len(cells))] for side in (DENSE, EXPERT)]
+    offers = [sorted(offer(cell, side) for cell in range(len(cells))) for side in (DENSE, EXPERT)]
     owners = [0] * len(jobs)
     for index in sorted(range(len(jobs)), key=jobs.__getitem__, reverse=True):
         job = jobs[index]

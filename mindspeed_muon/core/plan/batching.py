@@ -104,31 +104,38 @@ class Batcher:
 
     def rounds(self, records: Sequence[Record]) -> list[Round]:
         """In the order in which they run."""
-        alike: dict[tuple[MatrixKind, int | None], list[MatrixRange]] = defaultdict(list)
-        for index, record in enumerate(records):
-            # A copy on another stage must be rounded alike, whatever else each stage has of its shape.
-            apart = index if record.cross_stage else None
-            for blocks in record.blocks:
-                alike[self.kind(blocks, record.tp_axis), apart].append(MatrixRange(index, blocks, 0, blocks.count))
-        batches = [batch for (kind, _), ranges in alike.items() for batch in self._cut(kind, ranges)]
+        ranges = [
+            MatrixRange(i, blocks, 0, blocks.count) for i, record in enumerate(records) for blocks in record.blocks
+        ]
+        batches = self.batches(records, ranges, self.tp_size)
         alone = [[batch] for batch in batches if batch.kind.method is not Method.EXCHANGE]
         exchanged = [batch for batch in batches if batch.kind.method is Method.EXCHANGE]
         # A round lasts as long as its costliest batch, so like goes with like.
         exchanged.sort(key=lambda batch: -batch.size * self.flops(batch.kind))
         return alone + [exchanged[start : start + self.tp_size] for start in range(0, len(exchanged), self.tp_size)]
 
-    def _cut(self, kind: MatrixKind, ranges: list[MatrixRange]) -> Iterator[Batch]:
+    def batches(self, records: Sequence[Record], ranges: Sequence[MatrixRange], sharing: int = 1) -> list[Batch]:
+        """`sharing` ranks will take turns at those that are exchanged."""
+        alike: dict[tuple[MatrixKind, int | None], list[MatrixRange]] = defaultdict(list)
+        for matrices in ranges:
+            record = records[matrices.parameter]
+            # A copy on another stage must be rounded alike, whatever else each stage has of its shape.
+            apart = matrices.parameter if record.cross_stage else None
+            alike[self.kind(matrices.blocks, record.tp_axis), apart].append(matrices)
+        return [batch for (kind, _), ranges in alike.items() for batch in self._cut(kind, ranges, sharing)]
+
+    def _cut(self, kind: MatrixKind, ranges: list[MatrixRange], sharing: int) -> Iterator[Batch]:
         total = sum(matrices.size for matrices in ranges)
         batches = _ceil_div(total, max(1, self.scratch_bytes // _bytes_in_flight(kind)))
         if kind.method is Method.EXCHANGE:
-            batches = _ceil_div(batches, self.tp_size) * self.tp_size
+            batches = _ceil_div(batches, sharing) * sharing
         size = _ceil_div(total, batches)
         filling, room = [], size
         for matrices in ranges:
             first = 0
             while first < matrices.size:
                 taken = min(room, matrices.size - first)
-                filling.append(matrices._replace(first=first, size=taken))
+                filling.append(matrices._replace(first=matrices.first + first, size=taken))
                 first, room = first + taken, room - taken
                 if not room:
                     yield Batch(kind, filling)

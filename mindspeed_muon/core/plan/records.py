@@ -26,11 +26,13 @@ class Blocks:
     input_first: bool = False
     whole: bool = False  # tensor parallelism deals these matrices out, as it does heads, and cuts none of them
     tp_outputs: tuple[int, ...] = ()  # the outputs on each tensor-parallel rank, where they differ; some may be zero
+    leading_rows: int = 0  # if set, they are interleaved over only this many rows of the parameter
 
     def view(self, tensor: Tensor) -> Tensor:
         """The matrices as they lie in memory: [count, rows, columns], or [count, runs, rows / runs, columns]."""
         if self.input_first:
             return tensor.view(self.count, self.inputs, -1).narrow(2, self.offset, self.outputs)
+        tensor = tensor.view(-1, self.inputs)[: self.leading_rows] if self.leading_rows else tensor
         runs = tensor.view(self.count, self.runs, -1, self.inputs).narrow(2, self.offset, self.outputs // self.runs)
         return runs.squeeze(1)
 

@@ -43,7 +43,7 @@ def round_messages(
         idle = [0] * (ranks - len(batches))
         counts = [[b.size * math.prod(b.kind.shard_shape(rank)) for b in batches] + idle for rank in range(ranks)]
         messages = [Message("all_to_all", counts=each) for each in (counts, list(zip(*counts, strict=True)))]
-    return messages + [Message("all_reduce", b.size * size) for b in batches for size in rule_sums(b.kind)]
+    return messages + [Message("all_reduce", b.size * size) for b in batches if b.size for size in rule_sums(b.kind)]
 
 
 def sent_bytes(messages: Iterable[Message], ranks: int, element_bytes: int) -> list[int]:

@@ -19,7 +19,7 @@ from mindspeed_muon.core.plan.records import Record
 from mindspeed_muon.core.plan.schedule import Message, round_messages
 from mindspeed_muon.core.rules.base import Moments, Rates, Rule, decay, move_towards
 from mindspeed_muon.core.state import State
-from mindspeed_muon.core.views import BatchViews
+from mindspeed_muon.core.views import BatchViews, MatrixViews, Views
 
 MOMENTUM = "momentum_buffer"
 
@@ -38,6 +38,7 @@ def update_scale(mode: str | None, outputs: int, inputs: int) -> float:
 class Muon(Rule):
     name = "Muon"
     moments: ClassVar[tuple[str, ...]] = (MOMENTUM,)
+    matrix_moments: ClassVar[tuple[str, ...]] = ()  # those that `normalize` keeps: flat, and never negative
 
     batcher: Batcher
     nesterov: bool = False
@@ -46,7 +47,7 @@ class Muon(Rule):
     cautious_decay: bool = False  # decay only where the update also shrinks the weight
     scaled_decay: bool = False  # the shape's scale belongs to the learning rate, and so applies to the decay too
 
-    def direction(self, batch: BatchViews, moments: Moments, gradients: list[Tensor], rates: Rates) -> Tensor:
+    def direction(self, batch: MatrixViews, moments: Moments, gradients: list[Tensor], rates: Rates) -> Tensor:
         """Before Newton-Schulz: move the moments, and stack what is to be orthogonalised."""
         move_towards(moments[MOMENTUM], gradients, rates.beta1)
         stack = batch.stack(moments[MOMENTUM])
@@ -65,11 +66,15 @@ class Muon(Rule):
     ) -> None:
         """After Newton-Schulz, in place. With `peers`, `update` is this rank's shard of each matrix."""
 
+    def matrix_moment_views(self, batch: BatchViews, records: Sequence[Record]) -> Views:
+        """The batch's part of one of the `matrix_moments`."""
+        raise KeyError(f"{self.name} keeps no moment for a whole matrix")
+
     def summed_sizes(self, kind: MatrixKind) -> list[int]:
         """For one sharded matrix, the number of values in each sum that `normalize` takes over its peers."""
         return []
 
-    def apply(self, batch: BatchViews, masters: list[Tensor], update: Tensor, rates: Rates) -> None:
+    def apply(self, batch: MatrixViews, masters: list[Tensor], update: Tensor, rates: Rates) -> None:
         scale = self.scale(batch.kind.outputs, batch.kind.inputs)
         if self.cautious_decay:
             weights, rate = batch.stack(masters), rates.weight_decay / (1 if self.scaled_decay else scale)

@@ -7,6 +7,7 @@ O = O / sqrt(v), scaled back to the Frobenius norm that it had
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from mindspeed_muon.core.plan.records import Blocks, Record
 from mindspeed_muon.core.rules.base import Rates
 from mindspeed_muon.core.rules.muon import Muon
 from mindspeed_muon.core.state import State, opened
-from mindspeed_muon.core.views import BatchViews
+from mindspeed_muon.core.views import BatchViews, Views
 
 NEURON_MOMENT = "neuron_moment"
 
@@ -25,6 +26,7 @@ NEURON_MOMENT = "neuron_moment"
 @dataclass(frozen=True)
 class NorMuon(Muon):
     name = "NorMuon"
+    matrix_moments: ClassVar[tuple[str, ...]] = (NEURON_MOMENT,)
 
     neuron_axis: int | None = None  # as a matrix lies in memory; by default its long axis, or the outputs of a square
 
@@ -42,7 +44,7 @@ class NorMuon(Muon):
         means = update.square().sum(1 + across, keepdim=True).div_(batch.kind.shape[across])
         if peers and neurons_are_cut:
             peers.sum(means)
-        with opened(states, NEURON_MOMENT, _NeuronViews(self, batch, records)) as parts:
+        with opened(states, NEURON_MOMENT, self.matrix_moment_views(batch, records)) as parts:
             moment = torch.cat(parts).mul_(rates.beta2).add_(means * (1 - rates.beta2))
             torch._foreach_copy_(parts, moment.split(batch.sizes))
         factors = moment.clamp(min=1e-10).rsqrt()
@@ -50,6 +52,9 @@ class NorMuon(Muon):
         if peers and not neurons_are_cut:
             peers.sum(totals)
         update.mul_(factors * (totals[0] / totals[1].clamp(min=1e-30)).sqrt())
+
+    def matrix_moment_views(self, batch: BatchViews, records: Sequence[Record]) -> Views:
+        return _NeuronViews(self, batch, records)
 
     def summed_sizes(self, kind: MatrixKind) -> list[int]:
         return [2 if self._axis(kind) == kind.sharded_axis else kind.shape[self._axis(kind)]]

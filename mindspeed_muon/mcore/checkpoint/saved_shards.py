@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_muon.core.agreement import failing_together, gather
+from mindspeed_muon.core.plan.storage import Shard
 from mindspeed_muon.core.state import MASTER
 from mindspeed_muon.mcore.checkpoint.header import (
     KEY,
@@ -18,6 +19,7 @@ from mindspeed_muon.mcore.checkpoint.header import (
     read_header,
     warn_if_rule_changed,
 )
+from mindspeed_muon.mcore.checkpoint.regrouping import fetch
 from mindspeed_muon.mcore.shards import OwnedShard, RankState
 
 
@@ -52,7 +54,12 @@ def restore(owned: RankState, state: dict[str, Any]) -> None:
             raise CheckpointError("this is only the index of a state in the torch format; load it through the plugin")
         if "parameters" not in state:
             raise CheckpointError("to load a sharded state, ask for it with sharded_state_dict(..., is_loading=True)")
-        found = [_covering(shard, state["parameters"].get(shard.record.name, [])) for shard in owned.shards]
+        here = {shard.record.name: state["parameters"].get(shard.record.name, []) for shard in owned.shards}
+        lacking = {s.record.name: s.shard for s in owned.shards if _reach(s, here[s.record.name]) < s.shard.stop}
+    # A rank may have been given what another holds now.
+    fetched = fetch(owned, state["parameters"], lacking) if any(gather(bool(lacking))) else {}
+    with failing_together(CheckpointError):
+        found = [_covering(s, [*here[s.record.name], *fetched.get(s.record.name, [])]) for s in owned.shards]
     fresh = [shard.record.name for shard, saved in zip(owned.shards, found, strict=True) if not _copy(shard, saved)]
     owned.steps = header["steps"]
     warn_if_rule_changed(header, owned)
@@ -78,19 +85,23 @@ def _covering(owned: OwnedShard, saved: list[SavedShard]) -> list[SavedShard]:
     for shard in saved:
         if tuple(shard["shape"]) != shape:
             raise CheckpointError(f"{name} was saved with shape {tuple(shard['shape'])}, but the model has {shape}")
-    needed = sorted((s for s in saved if s["start"] < stop and start < s["stop"]), key=lambda shard: shard["start"])
-    reached = start
-    for shard in needed:
+    if (reached := _reach(owned, saved)) < stop:
+        raise CheckpointError(f"the checkpoint has no state for elements {reached} to {stop} of {name}; {START_AFRESH}")
+    return [shard for shard in saved if shard["start"] < stop and start < shard["stop"]]
+
+
+def _reach(owned: OwnedShard, saved: list[SavedShard]) -> int:
+    """The first of its elements that is not among the saved ones."""
+    reached = owned.shard.start
+    for shard in sorted(saved, key=lambda shard: shard["start"]):
         if shard["start"] <= reached:
             reached = max(reached, shard["stop"])
-    if reached < stop:
-        raise CheckpointError(f"the checkpoint has no state for elements {reached} to {stop} of {name}; {START_AFRESH}")
-    return needed
+    return reached
 
 
 def _copy(owned: OwnedShard, saved: list[SavedShard]) -> bool:
     """Returns whether the saved state was of the kind that the parameter's rule keeps."""
-    names, targets, (_, start, stop) = saved[0]["tensors"].keys(), owned.to_save(), owned.shard
+    names, targets = saved[0]["tensors"].keys(), owned.to_save()
     same_rule = names | {MASTER} == targets.keys()
     for name, target in targets.items():
         if name == MASTER and name not in names:
@@ -99,10 +110,15 @@ def _copy(owned: OwnedShard, saved: list[SavedShard]) -> bool:
         if name != MASTER and not same_rule:
             target.zero_()
         else:
-            for shard in saved:
-                first, last, offset = max(start, shard["start"]), min(stop, shard["stop"]), shard["start"]
-                source = shard["tensors"][name].reshape(-1)[first - offset : last - offset]
-                target.view(-1)[first - start : last - start].copy_(source)
+            copy_saved(saved, name, target, owned.shard)
         owned.load(name, target)
     owned.steps = saved[0]["steps"] if same_rule else 0
     return same_rule
+
+
+def copy_saved(saved: list[SavedShard], name: str, target: Tensor, shard: Shard) -> None:
+    for each in saved:
+        first, last = max(shard.start, each["start"]), min(shard.stop, each["stop"])
+        if first < last:
+            source = each["tensors"][name].reshape(-1)[first - each["start"] : last - each["start"]]
+            target.view(-1)[first - shard.start : last - shard.start].copy_(source)

@@ -10,14 +10,16 @@ from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject
 from torch import Tensor
 
 from mindspeed_muon.core.agreement import failing_together, gather
-from mindspeed_muon.core.plan.storage import Shard
+from mindspeed_muon.core.plan.storage import Shard, Storage
 from mindspeed_muon.core.rules.adamw import EXP_AVG
 from mindspeed_muon.core.rules.muon import MOMENTUM
 from mindspeed_muon.core.state import MASTER
 from mindspeed_muon.mcore.checkpoint import checksums
 from mindspeed_muon.mcore.checkpoint.header import KEY, START_AFRESH, CheckpointError, make_header, read_header
 from mindspeed_muon.mcore.checkpoint.model_entries import Entry, ModelEntries, within
-from mindspeed_muon.mcore.checkpoint.saved_shards import SavedShard
+from mindspeed_muon.mcore.checkpoint.regrouping import fetch, writers
+from mindspeed_muon.mcore.checkpoint.saved_shards import SavedShard, copy_saved, saved_shards
+from mindspeed_muon.mcore.routing import ModelParameter
 from mindspeed_muon.mcore.shards import OwnedShard, RankState
 
 Sums = dict[tuple[str, str], list[int]]  # checksums, by the model's key and the name of the state
@@ -77,7 +79,7 @@ def state_key(name: str, model_key: str) -> str:
 
 def to_save(owned: RankState, model_state: Any) -> dict[str, Any]:
     owned.host.prepare_sharded_save()
-    placed, header = _place(owned, model_state), make_header(owned)
+    placed, header = _place(owned, model_state, saving=True), make_header(owned)
     names = _names_by_key(placed)
     shards, described = {}, {}
     sums: Sums = defaultdict(list)
@@ -103,7 +105,7 @@ def to_load(
     owned: RankState, model_state: Any, stored: Mapping[str, Mapping[str, str]] | None = None
 ) -> dict[str, Any]:
     """`stored` gives, for each key of the model, the checkpoint's key of each kind of state, where that is known."""
-    shards, placed = {}, _place(owned, model_state)
+    shards, placed = {}, _place(owned, model_state, saving=False)
     if stored is None:
         stored = {key: {name: state_key(name, key) for name in names} for key, names in _names_by_key(placed).items()}
     for missing in filter(None, gather(next((each.key for each in placed if each.key not in stored), None))):
@@ -111,7 +113,7 @@ def to_load(
     for each in placed:
         tensors = each.owned.to_save()
         if not each.owned.has_own_master:  # the model's own entry is loaded into that memory
-            del tensors[MASTER]
+            tensors.pop(MASTER, None)
         targets = {name: tensors[name] if name in tensors else each.spare() for name in stored[each.key]}
         shards[each.owned.record.name] = each.holding(targets, stored[each.key])
     return {
@@ -163,17 +165,56 @@ def _names_by_key(placed: list[_Placed]) -> dict[str, list[str]]:
     return names
 
 
-def _place(owned: RankState, model_state: Any) -> list[_Placed]:
+def _place(owned: RankState, model_state: Any, saving: bool) -> list[_Placed]:
     entries, placed = ModelEntries(model_state), []
+    storage = writers(owned) if owned.config.is_sliced else None
+    shards = owned.shards if storage is None else _as_written(owned, storage, saving)
     with failing_together(CheckpointError):
-        for shard in owned.shards:
+        for shard in shards:
             if not (found := entries.of(shard.parameter.tensor)):
                 raise CheckpointError(
                     f"{shard.record.name} is missing from the model's sharded state dict; use --ckpt-format torch"
                 )
-            ranks = owned.topology.dp_group(shard.record).size()
+            ranks = owned.groups[shard.record.expert].size() if storage is None else len(storage[shard.parameter])
             placed.append(_Placed(shard, list(within(found, shard.shard, ranks))))
     return placed + list(_frozen(owned, entries, set().union(*gather({each.key for each in placed}))))
+
+
+def _as_written(owned: RankState, storage: Mapping[ModelParameter, Storage], saving: bool) -> list[OwnedShard]:
+    """The shards that this rank writes or reads for its group. To save, it fetches what it does not hold of them."""
+    held, shards = {shard.parameter: shard for shard in owned.shards}, list[OwnedShard]()
+    for parameter, parts in storage.items():
+        record = parameter.record
+        for part in (part for part in parts if part.rank == owned.groups[record.expert].rank()):
+            if parameter in held and held[parameter].shard == part:
+                shards.append(held[parameter])
+            else:
+                shards.append(
+                    _BorrowedShard(parameter, part, owned.rule(record), owned.is_first_instance(record), None)
+                )
+    if saving:
+        borrowed = {shard.record.name: shard for shard in shards if isinstance(shard, _BorrowedShard)}
+        here = saved_shards(shard for shard in owned.shards if shard.shard not in storage[shard.parameter])
+        fetched = fetch(owned, here, {name: shard.shard for name, shard in borrowed.items()})
+        for name, shard in borrowed.items():
+            shard.assemble([*here.get(name, []), *fetched.pop(name, [])])
+    return shards
+
+
+class _BorrowedShard(OwnedShard):
+    """State that other ranks hold, on the CPU for as long as a save or a load takes."""
+
+    def __post_init__(self) -> None:
+        self._dtype, self._tensors = self.parameter.tensor.dtype, dict[str, Tensor]()
+
+    def assemble(self, pieces: list[SavedShard]) -> None:
+        self.steps, size = pieces[0]["steps"], self.shard.size
+        for name in pieces[0]["tensors"]:
+            self._tensors[name] = torch.empty(size, dtype=torch.float32, device="cpu")
+            copy_saved(pieces, name, self._tensors[name], self.shard)
+
+    def to_save(self) -> dict[str, Tensor]:
+        return dict(self._tensors)
 
 
 def _frozen(owned: RankState, entries: ModelEntries, trained: set[str]) -> Iterator[_Placed]:

@@ -1,0 +1,58 @@
+"""Megatron's gradient buckets, worked out from shapes."""
+
+import math
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from mindspeed_muon.core.plan.records import Record
+
+
+class Bucket(NamedTuple):
+    starts: dict[int, int]  # of each parameter, by its number on the stage
+    size: int
+
+
+def buckets(
+    args: Namespace, stage: int, chunks: Sequence[Sequence[Record]], expert: int, ranks: int = 0
+) -> Iterator[Bucket]:
+    """Megatron fills them from the last parameter back, and cuts up only the first chunk of the first stage.
+
+    For its distributed optimizer, which slices them over `ranks`, it pads them and keeps a tied embedding apart.
+    """
+    start_multiple = 64 if ranks else 1
+    end_multiple = math.lcm(ranks, 2**16 if args.ddp_pad_buckets_for_high_nccl_busbw else 128) if ranks else 1
+    first = 0
+    for number, chunk in enumerate(chunks):
+        most = _bucket_size(args, chunks) if stage == number == 0 else math.inf
+        starts, end = dict[int, int](), 0
+        for index, record in reversed(list(enumerate(chunk, first))):
+            if record.expert == expert:
+                is_apart = bool(ranks) and _is_shared_by_stages(args, record)
+                if is_apart and starts:
+                    yield Bucket(starts, end + -end % end_multiple)
+                    starts, end = {}, 0
+                starts[index] = end + -end % start_multiple
+                end = starts[index] + record.numel
+                if is_apart or end >= most:
+                    yield Bucket(starts, end + -end % end_multiple)
+                    starts, end = {}, 0
+        if starts:
+            yield Bucket(starts, end + -end % end_multiple)
+        first += len(chunk)
+
+
+def _bucket_size(args: Namespace, chunks: Sequence[Sequence[Record]]) -> float:
+    if not args.overlap_grad_reduce:
+        return math.inf
+    if args.ddp_num_buckets:
+        return int(sum(record.numel for chunk in chunks for record in chunk) // args.ddp_num_buckets)
+    return int(
+        args.ddp_bucket_size or max(40_000_000, 1_000_000 * args.data_parallel_size * args.context_parallel_size)
+    )
+
+
+def _is_shared_by_stages(args: Namespace, record: Record) -> bool:
+    is_tied = not args.untie_embeddings_and_output_weights
+    shared = {"word_embeddings": is_tied or args.mtp_num_layers, "output_layer": is_tied}
+    return args.pipeline_model_parallel_size > 1 and bool(shared.get(record.name))

@@ -1,0 +1,132 @@
+"""`--muon-grad-sync reduce-scatter`: Megatron's DDP moves gradients and weights as it does for its distributed Adam."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from mindspeed_muon.core.agreement import failing_together, gather
+from mindspeed_muon.core.plan.slices import equal_slices
+from mindspeed_muon.core.plan.storage import Storage
+from mindspeed_muon.mcore.buckets import holding
+from mindspeed_muon.mcore.routing import SUMMED_OVER_STAGES, ModelParameter
+from mindspeed_muon.mcore.topology import Topology
+
+
+def slices_of(chunks: Sequence[Any]) -> dict[nn.Parameter, Storage]:
+    """The elements of each parameter whose summed gradient each rank gets."""
+    return {
+        parameter: equal_slices(start, parameter.numel(), bucket.grad_data.numel(), buffer.data_parallel_world_size)
+        for chunk in chunks
+        for buffer, bucket, starts in _buckets(chunk)
+        for parameter, start in zip(bucket.params_list, starts, strict=True)
+    }
+
+
+def slicing_groups(chunks: Sequence[Any], topology: Topology) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
+    """For dense and expert parameters. With several optimizer instances, each is a part of the data-parallel group."""
+    dense = (buffer.data_parallel_group for chunk in chunks for buffer in chunk.buffers)
+    expert = (buffer.data_parallel_group for chunk in chunks for buffer in chunk.expert_parallel_buffers)
+    return next(dense, topology.dp), next(expert, topology.expert_dp)
+
+
+def why_not_sliced(chunks: Sequence[Any], parameters: Sequence[ModelParameter], topology: Topology) -> str | None:
+    """The same answer on every rank."""
+    if any(gather(not all(chunk.ddp_config.use_distributed_optimizer for chunk in chunks))):
+        return "the model's DDP was built without use_distributed_optimizer"
+    with failing_together(ValueError):
+        for chunk in chunks:
+            _mend_early_starts(chunk)
+    slices = slices_of(chunks)
+    shared = [(name, hash(slices[p.tensor])) for p in parameters if (name := _name_across_stages(p))]
+    ways = {pair for stage in gather(shared, topology.pp) for pair in stage}
+    unlike = sorted(name for name, way in ways if dict(ways)[name] != way)
+    # The stages add their gradients up after the reduce-scatter.
+    return next(
+        (f"pipeline stages share {names[0]} and slice it differently" for names in gather(unlike) if names), None
+    )
+
+
+def _mend_early_starts(chunk: Any) -> None:
+    """Megatron 0.12 may start a tied embedding in the padding of the bucket before its own."""
+    for buffer, bucket, (start, *_) in _buckets(chunk):
+        if start < 0:
+            (parameter,) = bucket.params_list
+            if parameter.numel() > bucket.grad_data.numel():
+                raise ValueError(
+                    "this Megatron gives the tied embedding too small a bucket; use --muon-grad-sync reduce"
+                )
+            parameter.data, parameter.main_grad = parameter.data.clone(), parameter.main_grad.clone()
+            holding([parameter], "data", bucket.param_data, [0])
+            holding([parameter], "main_grad", bucket.grad_data, [0])
+            buffer.param_index_map[parameter] = bucket.offset, bucket.offset + parameter.numel(), bucket.bucket_id
+
+
+def _name_across_stages(parameter: ModelParameter) -> str | None:
+    placed = parameter.placed
+    if placed.has("shared_embedding"):
+        return "the word embedding"
+    return (
+        placed.global_name if any(map(placed.has, SUMMED_OVER_STAGES)) or "position_embeddings" in placed.name else None
+    )
+
+
+def _buckets(chunk: Any) -> Iterator[tuple[Any, Any, list[int]]]:
+    for buffer in chunk.buffers + chunk.expert_parallel_buffers:
+        for bucket in buffer.buckets:
+            yield buffer, bucket, [buffer.param_index_map[p][0] - bucket.offset for p in bucket.params_list]
+
+
+class HostWeightSync:
+    """Sees to it that each bucket of one DDP chunk is gathered after each step."""
+
+    def __init__(self, chunk: Any) -> None:
+        self._chunk = chunk
+        starts = {id(bucket): starts for _, bucket, starts in _buckets(chunk)}
+        self._groups = chunk.bucket_groups + chunk.expert_parallel_bucket_groups
+        for group in self._groups:
+            group.__class__ = _watched(group.__class__)
+            group.starts = [starts[id(bucket)] for bucket in group.buckets]
+
+    def publish(self) -> None:
+        """The slices have new weights. They travel during the next forward pass if its hooks are on, else now."""
+        for group in self._groups:
+            group.is_stale, group.param_gather_dispatched = True, False
+        if not self._chunk.remove_forward_pre_hook_handles:
+            self.finish()
+
+    def finish(self) -> None:
+        for group in self._groups:
+            if group.is_stale or group.param_gather_handle is not None:
+                group.start_param_sync(force_sync=True)
+
+
+class _WatchedBucketGroup:
+    """Put in front of the host's bucket group, which does all the communication."""
+
+    buckets: Sequence[Any]
+    starts: Sequence[Sequence[int]]
+    is_stale = False
+
+    def start_grad_sync(self, *args: Any, **kwargs: Any) -> None:
+        self._follow_callers("main_grad", "grad")
+        super().start_grad_sync(*args, **kwargs)  # type: ignore[misc]
+
+    def start_param_sync(self, *args: Any, **kwargs: Any) -> None:
+        self._follow_callers("data", "param")
+        super().start_param_sync(*args, **kwargs)  # type: ignore[misc]
+        self.is_stale = False
+
+    def _follow_callers(self, attribute: str, kind: str) -> None:
+        kept = getattr(self, f"cached_{kind}_buffer_shard_list", None)  # later releases keep views of each bucket
+        for index, (bucket, starts) in enumerate(zip(self.buckets, self.starts, strict=True)):
+            buffer = holding(bucket.params_list, attribute, getattr(bucket, f"{kind}_data"), starts)
+            if kept and kept[index] and kept[index][0].data_ptr() != buffer.data_ptr():
+                kept[index] = None
+
+
+@cache
+def _watched(host_class: type) -> type:
+    return type("WatchedBucketGroup", (_WatchedBucketGroup, host_class), {})
