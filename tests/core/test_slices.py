@@ -48,9 +48,8 @@ def test_counts_beside_the_hosts_adam(model, ep, dp):
     )
     costliest = max(batcher.flops(batcher.kind(b, None)) for r in real_shapes.records(model) for b in r.blocks)
     balance = most("flops")[0] / max(costliest, sum(rank.muon.flops for rank in ranks) / dp)
-    print(
-        f"| {model} | {dp} | {calls} / {adams_calls} | {sent / adams_sent:.2f} | {state / adams_state:.2f} | {balance:.2f} |"
-    )
+    ratios = " | ".join(f"{ratio:.2f}" for ratio in (sent / adams_sent, state / adams_state, balance))
+    print(f"| {model} | {dp} | {calls} / {adams_calls} | {ratios} |")
     # On one pipeline stage, this model's ranks trade more experts for the balance than 8 rounds of 1 GiB can hold.
     assert dp < 512 or calls <= adams_calls + (24 if (model, dp) == ("deepseek-v3", 512) else 16)
     assert sent <= (1.1 if dp >= 64 else 1.35) * adams_sent
