@@ -2,11 +2,12 @@
 
 import os
 import re
+import sys
 import tempfile
 from pathlib import Path
 
 from mindspeed_muon.config import MuonConfig
-from mindspeed_muon.hosts import releases
+from mindspeed_muon.hosts import LLM_ADAPTOR, releases
 from mindspeed_muon.hosts.mindspeed_refusals import packs_documents, refuse_mindspeed_features
 
 _NO_FSDP = "Muon does not work with FSDP; use --use-distributed-optimizer to shard its state"
@@ -156,7 +157,12 @@ def _check_expert_files(tp: int, expert_tp: int, ep: int) -> None:
             f"--ckpt-format torch names its files by TP rank, so at --expert-tensor-parallel-size {expert_tp} "
             "the shards of an expert would overwrite each other; use torch_dist"
         )
-    if ep > 1 and expert_tp * ep < tp and releases.imported() < _WRITES_EVERY_TP_RANK:
+    if (
+        ep > 1
+        and expert_tp * ep < tp
+        and releases.imported() < _WRITES_EVERY_TP_RANK
+        and LLM_ADAPTOR not in sys.modules
+    ):
         raise ValueError(
             f"--ckpt-format torch: this Megatron writes the files of {expert_tp * ep} of the {tp} TP ranks only, "
             "because there are fewer expert shards than TP ranks; use torch_dist"

@@ -55,10 +55,13 @@ def build(
 
     if muon.is_sliced and (reason := why_not_sliced(chunks, list(trainable), topology)):
         muon = replace(muon, grad_sync="reduce")
-        with failing_together(ValueError):
+        notice = f"--muon-grad-sync is reduce, because {reason}"
+        try:
             host.check(muon, config, chunks[0].ddp_config, chunks[0].config)
+        except ValueError as error:
+            raise ValueError(f"{notice}. Therefore {error}") from None
         if dist.get_rank() == 0:
-            print(f"mindspeed_muon: --muon-grad-sync is reduce, because {reason}", flush=True)
+            print(f"mindspeed_muon: {notice}", flush=True)
 
     dense, expert = (matrix_rule(muon, device_type, group.size()) for group in (topology.tp, topology.expert_tp))
     frozen = [parameter for parameter in parameters if parameter not in trainable]

@@ -1,6 +1,6 @@
 """`--muon-grad-sync reduce-scatter`: Megatron's DDP moves gradients and weights as it does for its distributed Adam."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,8 +11,14 @@ from mindspeed_muon.core.agreement import failing_together, gather
 from mindspeed_muon.core.plan.slices import equal_slices
 from mindspeed_muon.core.plan.storage import Storage
 from mindspeed_muon.mcore.buckets import holding
+from mindspeed_muon.mcore.placed import PlacedParameter
 from mindspeed_muon.mcore.routing import SUMMED_OVER_STAGES, ModelParameter
 from mindspeed_muon.mcore.topology import Topology
+
+_EMBEDDINGS: dict[str, Callable[[PlacedParameter], bool]] = {
+    "the word embedding": lambda placed: placed.has("shared_embedding"),
+    "the position embedding": lambda placed: "position_embeddings" in placed.name,
+}
 
 
 def slices_of(chunks: Sequence[Any]) -> dict[nn.Parameter, Storage]:
@@ -36,41 +42,36 @@ def why_not_sliced(chunks: Sequence[Any], parameters: Sequence[ModelParameter], 
     """The same answer on every rank."""
     if any(gather(not all(chunk.ddp_config.use_distributed_optimizer for chunk in chunks))):
         return "the model's DDP was built without use_distributed_optimizer"
+    buffers = [buffer for chunk in chunks for buffer in chunk.buffers + chunk.expert_parallel_buffers]
+    if any(gather(any(getattr(buffer, "num_optimizer_shards", 1) is None for buffer in buffers))):
+        return "the model's DDP has the buffers of Megatron's own layer-wise optimizer"
     with failing_together(ValueError):
         for chunk in chunks:
             _mend_early_starts(chunk)
     slices = slices_of(chunks)
-    shared = [(name, hash(slices[p.tensor])) for p in parameters if (name := _name_across_stages(p))]
-    ways = {pair for stage in gather(shared, topology.pp) for pair in stage}
-    unlike = sorted(name for name, way in ways if dict(ways)[name] != way)
-    # The stages add their gradients up after the reduce-scatter.
-    return next(
-        (f"pipeline stages share {names[0]} and slice it differently" for names in gather(unlike) if names), None
-    )
+    # The stages add up the gradients of what they share after the reduce-scatter, so they must slice it alike.
+    tagged = [p.record.name for p in parameters if any(map(p.placed.has, SUMMED_OVER_STAGES))]
+    unlike = tagged if topology.pp.size() > 1 else []
+    for name, is_it in _EMBEDDINGS.items():
+        ways = gather({hash(slices[p.tensor]) for p in parameters if is_it(p.placed)}, topology.pp)
+        unlike += [name] * (sum(map(bool, ways)) > 1 and len(set().union(*ways)) > 1)
+    return next((f"pipeline stages share {names[0]} and cut it differently" for names in gather(unlike) if names), None)
 
 
 def _mend_early_starts(chunk: Any) -> None:
     """Megatron 0.12 may start a tied embedding in the padding of the bucket before its own."""
     for buffer, bucket, (start, *_) in _buckets(chunk):
         if start < 0:
-            (parameter,) = bucket.params_list
-            if parameter.numel() > bucket.grad_data.numel():
+            parameter, *others = bucket.params_list
+            if others or parameter.numel() > bucket.grad_data.numel():
                 raise ValueError(
-                    "this Megatron gives the tied embedding too small a bucket; use --muon-grad-sync reduce"
+                    "the host's padding has put a parameter partly outside its bucket; "
+                    "remove any flag that pads the buckets, or else use --muon-grad-sync reduce"
                 )
             parameter.data, parameter.main_grad = parameter.data.clone(), parameter.main_grad.clone()
             holding([parameter], "data", bucket.param_data, [0])
             holding([parameter], "main_grad", bucket.grad_data, [0])
             buffer.param_index_map[parameter] = bucket.offset, bucket.offset + parameter.numel(), bucket.bucket_id
-
-
-def _name_across_stages(parameter: ModelParameter) -> str | None:
-    placed = parameter.placed
-    if placed.has("shared_embedding"):
-        return "the word embedding"
-    return (
-        placed.global_name if any(map(placed.has, SUMMED_OVER_STAGES)) or "position_embeddings" in placed.name else None
-    )
 
 
 def _buckets(chunk: Any) -> Iterator[tuple[Any, Any, list[int]]]:
@@ -99,7 +100,10 @@ class HostWeightSync:
 
     def finish(self) -> None:
         for group in self._groups:
-            if group.is_stale or group.param_gather_handle is not None:
+            if group.param_gather_handle is not None:  # MindSpeed's forced sync cannot wait for its own handles
+                group.param_gather_dispatched = True
+                group.finish_param_sync(skip_next_bucket_dispatch=True)
+            elif group.is_stale:
                 group.start_param_sync(force_sync=True)
 
 
@@ -108,11 +112,20 @@ class _WatchedBucketGroup:
 
     buckets: Sequence[Any]
     starts: Sequence[Sequence[int]]
-    is_stale = False
+    ddp_config: Any
+    is_stale = is_summed = False
+
+    def reset(self) -> None:
+        self.is_summed = False
+        super().reset()  # type: ignore[misc]
 
     def start_grad_sync(self, *args: Any, **kwargs: Any) -> None:
+        # From 0.16 the first batch's sums are started twice, and with several instances the host does not notice.
+        if self.is_summed and getattr(self, "is_first_batch", False) and self.ddp_config.overlap_grad_reduce:
+            return
         self._follow_callers("main_grad", "grad")
         super().start_grad_sync(*args, **kwargs)  # type: ignore[misc]
+        self.is_summed = True
 
     def start_param_sync(self, *args: Any, **kwargs: Any) -> None:
         self._follow_callers("data", "param")

@@ -96,11 +96,12 @@ def load_checkpoint_wrapper(host_load: Callable[..., Any]) -> Callable[..., Any]
         if call.optimizer is None or _loading.get() is not None:
             return call.run()
         root = kwargs.get("load_dir") or getattr(host.checkpoint_options(), kwargs.get("load_arg", "load"))
-        if root is not None:
+        adapters = getattr(host.globals.get_args(), "lora_load", None)  # MindSpeed-LLM reads the state from there
+        for folder in map(Path, filter(None, (root, adapters))):
             # A survey writes, and a folder that is only loaded from may be read-only.
-            is_local = _may_be_local() and any(gather(Path(root, ".staging").is_dir()))
-            directory.finish_interrupted_swap(Path(root), disks.survey(Path(root)) if is_local else None)
-            directory.require_tracker_on_all_or_none(Path(root))
+            is_local = _may_be_local() and any(gather((folder / ".staging").is_dir()))
+            directory.finish_interrupted_swap(folder, disks.survey(folder) if is_local else None)
+            directory.require_tracker_on_all_or_none(folder)
         token = _loading.set(loading := Loading(call.optimizer))
         try:
             result = call.run(loading)
@@ -119,7 +120,8 @@ def load_checkpoint_wrapper(host_load: Callable[..., Any]) -> Callable[..., Any]
         finally:
             _loading.reset(token)
         if loading.left_state_unread and dist.get_rank() == 0:
-            print(f"mindspeed_muon: {root} has Muon's state, which --no-load-optim or --finetune discards", flush=True)
+            discarded = f"{adapters or root} has Muon's state, which --no-load-optim or --finetune discards"
+            print(f"mindspeed_muon: {discarded}", flush=True)
         return result
 
     return load_checkpoint

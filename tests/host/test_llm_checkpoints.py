@@ -39,10 +39,20 @@ def test_a_last_save_off_the_interval_resumes_exactly_and_at_another_dp_size(tmp
     "script", ["pretrain_deepseek4_flash_4k_A3_ptd", "tune_qwen3_8b_4K_lora_ptd", "pretrain_qwen3_next_80b_16K_A3_ptd"]
 )
 def test_overlap_changes_nothing_where_weights_are_read_past_their_hooks(tmp_path, script):
-    flags = f"{example(script)} {MUON} --use-distributed-optimizer"
+    # The same buckets in both runs, since their slices set the order of sums.
+    flags = f"{example(script)} {MUON} --use-distributed-optimizer --overlap-grad-reduce --ddp-bucket-size 1"
     train(2, f"{flags} --save {tmp_path}/plain")
-    train(2, f"{flags} {OVERLAP} --ddp-bucket-size 1 --save {tmp_path}/overlap")
+    train(2, f"{flags} --overlap-param-gather --save {tmp_path}/overlap")
     assert_same_weights(saved_weights(tmp_path / "overlap"), saved_weights(tmp_path / "plain"))
+
+
+@pytest.mark.parametrize("script", ["pretrain_deepseek4_flash_4k_A3_ptd", "pretrain_qwen3_next_80b_16K_A3_ptd"])
+def test_a_step_on_slices_is_the_step_on_whole_parameters(tmp_path, script):
+    flags = f"{example(script)} {MUON} --use-distributed-optimizer --clip-grad 0 --exit-interval 1 --lr-warmup-iters 0"
+    train(2, f"{flags} --muon-grad-sync reduce --save {tmp_path}/whole")
+    log = train(2, f"{flags} {OVERLAP} --ddp-bucket-size 1 --save {tmp_path}/slices")
+    assert "gradients by reduce-scatter" in log.text
+    torch.testing.assert_close(saved_weights(tmp_path / "slices"), saved_weights(tmp_path / "whole"))
 
 
 KILLED_AT_THE_TRACKER = """

@@ -186,3 +186,13 @@ def test_a_collection_of_process_groups_is_used_in_place_of_the_global_ones(rank
     sizes, weights = zip(*ranks(4, _on_own_groups), strict=True)
     expected = formulas.muon(torch.zeros(8, 8), [whole.seeded("w", (8, 8), 0) + whole.seeded("w", (8, 8), 1)], 1)
     assert sizes == (1,) * 4 and formulas.error(torch.cat(weights), expected.repeat(2, 1)) < 1e-3
+
+
+def _first_norm(instances):
+    args, config, models = runs.make_models(runs.OVERLAP, num_distributed_optimizer_instances=instances)
+    args.num_distributed_optimizer_instances = instances
+    return runs.step_on(runs.Trainer(args, config, models), lambda *at: runs.gradient(*at, 0))[1]
+
+
+def test_a_first_batch_that_the_schedule_has_begun_to_sum_is_summed_once(ranks):
+    assert ranks(4, _first_norm, 2) == pytest.approx(ranks(4, _first_norm, 1))

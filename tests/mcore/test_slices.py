@@ -141,7 +141,6 @@ def test_a_ddp_without_the_distributed_optimizer_reduces_to_owners_and_says_so(r
 
 def tag_as_summed_over_stages(model):
     model.decoder.layers[0].mlp.linear_fc1.weight.pipeline_parallel = True
-    model.decoder.layers[0].layer_number = 1  # the same name on both stages
 
 
 def _mode(flags, prepare):
@@ -150,4 +149,4 @@ def _mode(flags, prepare):
 
 def test_stages_that_would_add_up_unlike_slices_reduce_to_owners(ranks):
     assert set(ranks(4, _mode, f"{pp(2)} {LAYER_WISE}", None)) == {"reduce-scatter"}
-    assert set(ranks(4, _mode, f"{pp(2)} {LAYER_WISE} --hidden-size 64", tag_as_summed_over_stages)) == {"reduce"}
+    assert set(ranks(4, _mode, f"{pp(2)} {LAYER_WISE}", tag_as_summed_over_stages)) == {"reduce"}
