@@ -52,7 +52,7 @@ def test_a_step_on_slices_is_the_step_on_whole_parameters(tmp_path, script):
     train(2, f"{flags} --muon-grad-sync reduce --save {tmp_path}/whole")
     log = train(2, f"{flags} {OVERLAP} --ddp-bucket-size 1 --save {tmp_path}/slices")
     assert "gradients by reduce-scatter" in log.text
-    torch.testing.assert_close(saved_weights(tmp_path / "slices"), saved_weights(tmp_path / "whole"))
+    torch.testing.assert_close(saved_weights(tmp_path / "slices", 1), saved_weights(tmp_path / "whole", 1))
 
 
 KILLED_AT_THE_TRACKER = """
