@@ -23,15 +23,15 @@ class Collectives(TorchDispatchMode):
             named = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False))
             name = re.sub("_coalesced|_into_tensor|_tensor|(?<!alltoall)_base", "", operator.__name__.partition(".")[0])
             if dist.ProcessGroup.unbox(named["process_group"]).size() > 1:
-                self.seen.append(_describe(name.strip("_"), named))
+                sent = next(named[key] for key in ("input", "input_tensor", "inputs", "tensors") if key in named)
+                for tensor in sent if isinstance(sent, list) else [sent]:  # a coalesced call has several
+                    self.seen.append(_describe(name.strip("_"), tensor, named))
         return operator(*args, **(kwargs or {}))
 
 
-def _describe(name, named):
+def _describe(name, tensor, named):
     group = dist.ProcessGroup.unbox(named["process_group"])
     rank, size = group.rank(), group.size()
-    tensor = next(named[key] for key in ("input", "input_tensor", "inputs", "tensors") if key in named)
-    tensor = tensor[0] if isinstance(tensor, list) else tensor
     payload = tensor.numel() * tensor.element_size()
     sent = {
         "allreduce": lambda: 2 * payload * (size - 1) // size,
