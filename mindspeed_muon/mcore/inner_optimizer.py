@@ -64,7 +64,7 @@ class InnerOptimizer(torch.optim.Optimizer):
     def _all_states(self, index: int) -> tuple[list[State], list[Any]]:
         """With their gradients, for every parameter of a sliced group."""
         (engine, parameters), held = self._sliced[index], {shard.parameter: shard for shard in self._members[index]}
-        absent, states = State(parameters[0].tensor.new_empty(0, dtype=torch.float32), {}), []
+        absent, states = State(torch.empty(0, dtype=torch.float32, device=parameters[0].tensor.device), {}), []
         for number, parameter in enumerate(parameters):
             if parameter in held:
                 states.append(held[parameter].state())
