@@ -45,7 +45,7 @@ def test_the_script_trains_saves_and_resumes_exactly_at_toy_size(tmp_path, entry
         pytest.skip("has no gradient here, with the host's Adam either")
     before, after = saved_weights(first, 2), saved_weights(first, 3)
     assert all(weight.isfinite().all() for weight in after.values())
-    assert any(not after[name].equal(weight) for name, weight in before.items() if "linear_" in name)
+    assert any(not after[name].equal(weight) for name, weight in before.items() if "linear_" in name or "_proj" in name)
 
     if "--qlora" in flags:
         pytest.skip("trains and saves, but the host loads only weights that were quantised beforehand")
