@@ -1,7 +1,8 @@
-"""Real ranks over gloo on loopback, forked from a process that has already imported Megatron, and reused."""
+"""Real ranks on loopback, forked from a process that has already imported Megatron, and reused."""
 
 import contextlib
 import gc
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -17,10 +18,12 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from mindspeed_muon.core.device import traits
 from mindspeed_muon.gloo import let_gloo_settle
 
 ROOT = Path(__file__).parents[2]
 TIME_LIMIT = 120
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")  # with "cuda", all ranks share the first GPU, over NCCL
 
 
 class RankFailure(AssertionError):
@@ -93,15 +96,19 @@ def reconnect():
         gc.collect()
     _connection["worlds"] += 1
     store = Path(_connection["folder"], str(_connection["worlds"])).as_uri()
-    dist.init_process_group("gloo", store, timedelta(seconds=TIME_LIMIT), _connection["size"], _connection["rank"])
+    backend, limit = traits(DEVICE).backend, timedelta(seconds=TIME_LIMIT)
+    dist.init_process_group(backend, store, limit, _connection["size"], _connection["rank"])
 
 
 def _serve(rank, size, folder, pipe):
-    import tests.support.warm  # noqa: F401
-
+    importlib.import_module("tests.support.warm").import_hosts()
     gc.freeze()  # collections then skip all that was imported
     os.setpgrp()  # so that the writers that Megatron forks end with their rank
     torch.set_num_threads(1)
+    if DEVICE == "cuda":
+        # NCCL refuses two ranks on one GPU of one host, so each rank gives a host name of its own.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        torch.cuda.set_device(0)
     _connection.update(rank=rank, size=size, folder=folder, worlds=0)
     reconnect()
     while True:

@@ -17,6 +17,8 @@ LR, WD = 0.01, 0.1
 BASE = f"""--num-layers 2 --hidden-size 32 --ffn-hidden-size 48 --num-attention-heads 8 --group-query-attention
     --num-query-groups 4 --seq-length 16 --micro-batch-size 2 --global-batch-size 8 --train-iters 100 --eval-iters 1
     --lr {LR} --lr-decay-style constant --weight-decay {WD} --adam-eps 1e-8"""
+if pool.DEVICE != "cpu":
+    BASE += " --muon-fp32-matmul-prec highest"  # as on a CPU, for which the tolerances are set
 LAYER_WISE = "--use-distributed-optimizer"
 OVERLAP = f"{LAYER_WISE} --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 2000"
 MODES = ["reduce-scatter", "reduce", "all-reduce"]

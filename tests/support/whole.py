@@ -43,7 +43,7 @@ def local_part(entry, make_whole):
 
 
 def shards(entry, tensor):
-    built = _built(entry, tensor.detach().float().clone())
+    built = _built(entry, tensor.detach().to("cpu", torch.float32, copy=True))
     return [(s.key, s.global_shape, _place(s), s.data) for s in (built if isinstance(built, list) else [built])]
 
 

@@ -11,6 +11,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -40,12 +41,19 @@ class Contender:
         self.step()
         errors = []
         for parameter in {parameter.shape: parameter for parameter in self.parameters}.values():
-            expected = reference.orthogonalize(_gradient(*parameter.shape).double(), UPDATE, torch.float64)
-            expected *= -LR * update_scale(UPDATE.scale_mode, *parameter.shape)
-            errors.append(float((parameter.detach().cpu() - expected).norm() / expected.norm()))
+            expected = _first_update(*parameter.shape, parameter.device.type)
+            errors.append(float((parameter.detach() - expected).norm() / expected.norm()))
         return max(errors, default=None)
 
 
+@cache
+def _first_update(rows: int, columns: int, device_type: str) -> Tensor:
+    gradient = _gradient(rows, columns).to("cuda" if device_type == "cuda" else "cpu", torch.float64)  # NPUs lack fp64
+    update = reference.orthogonalize(gradient, UPDATE, torch.float64)
+    return (-LR * update_scale(UPDATE.scale_mode, rows, columns) * update).float().to(device_type)
+
+
+@cache
 def _gradient(rows: int, columns: int) -> Tensor:
     return torch.randn(rows, columns, generator=torch.Generator().manual_seed(0))
 
@@ -65,7 +73,7 @@ def available(shapes: list[tuple[int, int]], dtype: torch.dtype, device_type: st
     for name, make in {**own, **peers, "fused AdamW": _adamw}.items():
         parameters = [torch.nn.Parameter(torch.zeros(shape, device=device_type)) for shape in shapes]
         for parameter in parameters:
-            parameter.grad = _gradient(*parameter.shape).to(device_type)
+            parameter.grad = _gradient(*parameter.shape).to(device_type, copy=True)
         try:
             with contextlib.redirect_stdout(None):
                 step = make(parameters, dtype)
