@@ -39,6 +39,7 @@ POSITIVE = Values("a finite number above 0", lambda value: is_finite(value) and 
 NON_NEGATIVE = Values("a number of 0 or more", lambda value: is_finite(value) and value >= 0, float)
 FRACTION = Values("a number from 0 up to, but not including, 1", lambda v: is_finite(v) and 0 <= v < 1, float)
 _EXPONENT = Values("0 to 1", lambda value: is_finite(value) and 0 <= value <= 1, float)
+_SHARE = Values("a number above 0, and at most 1", lambda value: is_finite(value) and 0 < value <= 1, float)
 _MEBIBYTES = Values("a number above 0, and at most 1e12", lambda value: is_finite(value) and 0 < value <= 1e12, float)
 STEP_COUNT = Values("an integer from 1 to 1000", lambda value: integer_from(1).accepts(value) and value <= 1000, int)
 _PATTERNS = Values(
@@ -125,6 +126,15 @@ class MuonConfig:
         "rank, and reduce its gradient to that rank or to all.",
     )
 
+    master_remainders: bool = _tuning(False, SWITCH, "Keep only the 16 bits of each master that its bf16 weight lacks.")
+    state_dtype: str = _tuning(
+        "fp32",
+        one_of("fp32", "bf16", "bf16-first", "bf16-second"),
+        "How the moments are stored: all of them, or the first or second ones alone. Arithmetic stays in fp32.",
+    )
+    offload: bool = _tuning(False, SWITCH, "Keep masters and moments in pinned host memory.")
+    offload_fraction: float = _tuning(1.0, _SHARE, "The share of each rank's state that --muon-offload moves.")
+
     scalar_optimizer: str = _setting("adam", one_of("adam", "lion"), "The rule for all that is not a hidden matrix.")
     lion_beta1: float = _setting(0.95, FRACTION, "Weight of the momentum in Lion's update.")
     lion_beta2: float = _setting(0.98, FRACTION, "Weight of the old value in Lion's momentum.")
@@ -157,6 +167,10 @@ class MuonConfig:
         """Whether the state lies in equal slices of the host's buckets."""
         return self.layer_wise and self.grad_sync == "reduce-scatter"
 
+    @property
+    def saves_memory(self) -> bool:
+        return self.master_remainders or self.offload or self.state_dtype != "fp32"
+
     def _check_effects(self) -> None:
         """A setting that nothing would read is a mistake."""
         idle: dict[str, tuple[Any, ...]] = {
@@ -168,6 +182,7 @@ class MuonConfig:
             ),
             "with --muon-match-adamw-rms, which sets the scale": (self.match_adamw_rms, "scale_mode"),
             "with --muon-split-per-head, which splits further": (self.split_per_head, "split_qkv"),
+            "without --muon-offload": (not self.offload, "offload_fraction"),
             "without --qk-clip": (not self.qk_clip, "qk_clip_threshold", "qk_clip_alpha", "qk_clip_interval"),
         }
         for reason, (applies, *names) in idle.items():

@@ -5,7 +5,7 @@ Devices are told apart by `device.type`: Ascend's `transfer_to_npu` makes `is_cu
 
 import importlib
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -60,6 +60,23 @@ def require_syrk(device_type: str) -> None:
         raise ValueError(f"--muon-use-syrk is a CUDA kernel, and this is a {device_type} run; remove it")
     if importlib.util.find_spec("triton") is None:
         raise ValueError("--muon-use-syrk needs Triton; pip install triton, or remove it")
+
+
+def streams(device_type: str) -> Any:
+    """What has `Stream`, `Event`, `stream` and `current_stream`. The CPU's do nothing."""
+    return getattr(torch, device_type)
+
+
+def peak_bytes(device_type: str, action: Callable[[], object]) -> int | None:
+    """The most that the action takes of the device's memory, beyond what is taken already. A CPU keeps no count."""
+    if device_type == "cpu":
+        action()
+        return None
+    allocator = getattr(torch, device_type)
+    allocator.reset_peak_memory_stats()
+    before = allocator.memory_allocated()
+    action()
+    return int(allocator.max_memory_allocated() - before)
 
 
 def synchronize(device_type: str) -> None:

@@ -87,7 +87,14 @@ def apply(rule: Muon, views: MatrixViews, states: Sequence[State], update: Tenso
 
 def _gradients(views: Views, gradients: Sequence[Tensor], states: Sequence[State]) -> list[Tensor]:
     parts = views.of([gradients[index].contiguous() for index in views.parameters])
-    return [part.to(states[index].dtype) for part, index in zip(parts, views.parameters, strict=True)]
+    return [_widened(part, states[index]) for part, index in zip(parts, views.parameters, strict=True)]
+
+
+def _widened(gradient: Tensor, state: State) -> Tensor:
+    if gradient.dtype == state.dtype:
+        return gradient
+    wide = gradient.to(state.dtype)
+    return wide if state.gradient_scale == 1 else wide.mul_(state.gradient_scale)
 
 
 def orthogonalize(

@@ -8,10 +8,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mindspeed_muon.core import narrow
+from mindspeed_muon.core.offload import Offload
 from mindspeed_muon.core.views import FlatViews, Views
 
 MASTER = "fp32_param"
 Shapes = Mapping[str, tuple[int, ...]]
+_PORTION_ELEMENTS = 2**22  # the most that is widened on the device at once, outside a step
+
+
+@dataclass(frozen=True)
+class Keeping:
+    """How one parameter's state is stored, where that is not in fp32 beside its weight."""
+
+    remainders: bool = False  # the master is the int16 that its bf16 weight lacks
+    in_bf16: frozenset[str] = frozenset()
+    on_host: frozenset[str] = frozenset()
+    offload: Offload | None = None
+
+    def dtype(self, name: str, arithmetic: torch.dtype) -> torch.dtype:
+        if name == MASTER and self.remainders:
+            return torch.int16
+        return torch.bfloat16 if name in self.in_bf16 else arithmetic
+
+    def home(self, name: str) -> Offload | None:
+        return self.offload if name in self.on_host else None
 
 
 @dataclass
@@ -22,49 +43,78 @@ class State:
     moments: dict[str, Any]  # the optimizer's own dictionary, which its callers also see
     master: Tensor | None = None  # without one, the weight is widened for the arithmetic and rounded once
     steps: int = 0  # taken so far
+    keeping: Keeping = Keeping()
+    gradient_scale: float = 1  # still to be applied to a 16-bit gradient, as each part of it is widened
 
     @property
     def dtype(self) -> torch.dtype:
         """Of the arithmetic."""
         return torch.float64 if self.weight.dtype == torch.float64 else torch.float32
 
-    @property
-    def nbytes(self) -> int:
-        kept = (self.master, *self.moments.values())
-        return sum(tensor.nbytes for tensor in kept if isinstance(tensor, Tensor))
+    def nbytes(self, on_host: bool = False) -> int:
+        kept = {MASTER: self.master, **self.moments}.items()
+        return sum(t.nbytes for name, t in kept if isinstance(t, Tensor) and bool(self.keeping.home(name)) == on_host)
+
+    def new_master(self) -> Tensor:
+        self.master = self._zeros(MASTER, self.weight.shape)
+        self.reset_master()
+        return self.master
 
     def prepare(self, shapes: Shapes) -> "State":
         """Allocate the moments if there are none. Take back those that a caller has moved or cast."""
         if not any(name in self.moments for name in shapes):
-            self.moments.update({name: self.weight.new_zeros(each, dtype=self.dtype) for name, each in shapes.items()})
+            self.moments.update({name: self._zeros(name, shape) for name, shape in shapes.items()})
             self.steps = 0
         for name, shape in shapes.items():
             moment = self.moments.get(name)
             if not isinstance(moment, Tensor) or moment.shape != shape:
                 found = f"shape {tuple(moment.shape)}" if isinstance(moment, Tensor) else moment
                 raise ValueError(f"its {name} must be a tensor of shape {tuple(shape)}, and has become {found}")
-            self.moments[name] = self._at_hand(moment)
+            self.moments[name] = self._at_home(name, moment)
         if self.master is not None:
             if self.master.shape != self.weight.shape:
                 raise ValueError(f"its master has become {tuple(self.master.shape)}, not {tuple(self.weight.shape)}")
-            if (master := self._at_hand(self.master)) is not self.master:
+            if self.keeping.remainders and self.master.dtype != torch.int16:
+                raise ValueError(
+                    f"its master's remainder is a pattern of bits, and has been cast to {self.master.dtype}"
+                )
+            if (master := self._at_home(MASTER, self.master)) is not self.master:
                 self.master.data = master  # the tensor itself is the key of the optimizer's state
         return self
 
     def read(self, name: str) -> Tensor:
-        """The master or a moment, whole and at full precision. Whoever changes it must hand it to `write`."""
+        """The master or a moment, whole and at full precision. Whoever changes it must hand it to `write`.
+
+        State that is narrow or offloaded comes as a copy on the CPU, so reading all of it does not fill the device.
+        """
         stored = self._stored(name).detach()
-        return stored if stored.dtype == self.dtype else stored.to(self.dtype)
+        if stored.dtype == self.dtype and not self.keeping.home(name):
+            return stored
+        whole = torch.empty(stored.shape, dtype=self.dtype, device="cpu")
+        for part, target in self._portions(name, whole, changes=False):
+            target.copy_(part)
+        return whole
 
     def write(self, name: str, value: Tensor) -> None:
-        with opened([self], name) as (target,):
-            target.copy_(value.reshape(target.shape))
+        for part, source in self._portions(name, value.reshape(self._stored(name).shape).contiguous(), changes=True):
+            part.copy_(source)
+
+    def master_norms(self) -> list[Tensor]:
+        """Of the parts of the master."""
+        return [torch.linalg.vector_norm(part) for part, _ in self._portions(MASTER, self.weight, changes=False)]
 
     def reset_master(self, only_changed: bool = False) -> None:
         """After something else has written the weight. With `only_changed`, the other elements keep their digits."""
-        if self.master is not None:
-            is_same = self.master.to(self.weight.dtype) == self.weight if only_changed else None
-            self.master.copy_(self.weight if is_same is None else self.master.where(is_same, self.weight))
+        if self.master is not None and not self.keeping.remainders:
+            for master, weight in self._portions(MASTER, self.weight, changes=True):
+                master.copy_(master.where(master.to(weight.dtype) == weight, weight) if only_changed else weight)
+        elif self.master is not None and not only_changed:  # any remainder gives a master that rounds to its weight
+            self.master.zero_()
+
+    def _portions(self, name: str, beside: Tensor, changes: bool) -> Iterator[tuple[Tensor, Tensor]]:
+        for portion in FlatViews.portions([beside.numel()], _PORTION_ELEMENTS):
+            with opened([self], name, portion, changes) as (part,):
+                yield part, portion.of([beside])[0]
 
     def _stored(self, name: str) -> Tensor:
         if name == MASTER:
@@ -72,26 +122,39 @@ class State:
         moment: Tensor = self.moments[name]
         return moment
 
-    def _at_hand(self, tensor: Tensor) -> Tensor:
-        if (tensor.device, tensor.dtype) == (self.weight.device, self.dtype) and tensor.is_contiguous():
+    def _zeros(self, name: str, shape: Sequence[int]) -> Tensor:
+        dtype, home = self.keeping.dtype(name, self.dtype), self.keeping.home(name)
+        return home.zeros(shape, dtype) if home else self.weight.new_zeros(shape, dtype=dtype)
+
+    def _at_home(self, name: str, tensor: Tensor) -> Tensor:
+        home = self.keeping.home(name)
+        is_in_place = home.holds(tensor) if home else tensor.device == self.weight.device
+        if is_in_place and tensor.dtype == self.keeping.dtype(name, self.dtype) and tensor.is_contiguous():
             return tensor
-        return tensor.to(self.weight.device, self.dtype).contiguous()
+        return self._zeros(name, tensor.shape).copy_(tensor.detach())
 
 
 @contextmanager
-def opened(states: Sequence[State], name: str, views: Views | None = None) -> Iterator[list[Tensor]]:
+def opened(
+    states: Sequence[State], name: str, views: Views | None = None, changes: bool = True
+) -> Iterator[list[Tensor]]:
     """Parts of the masters or of one moment, to change in place at full precision. Weights follow their masters."""
     views = views or FlatViews(range(len(states)))
     chosen = [states[index] for index in views.parameters]
-    with _contiguous([state._stored(name) for state in chosen]) as stored:
-        parts = views.of(stored)
-        wide = [part if part.dtype == s.dtype else part.to(s.dtype) for part, s in zip(parts, chosen, strict=True)]
-        yield wide
-        _copy([(part, new) for part, new in zip(parts, wide, strict=True) if new is not part])
-    if name == MASTER and any(state.master is not None for state in chosen):
-        with _contiguous([state.weight for state in chosen]) as weights:
-            pairs = zip(views.of(weights), wide, chosen, strict=True)
-            _copy([(weight, new) for weight, new, state in pairs if state.master is not None])
+    with ExitStack() as stack:
+        parts = stack.enter_context(_parts([state._stored(name) for state in chosen], views))
+        weights, followers = parts, [i for i, s in enumerate(chosen) if name == MASTER and s.master is not None]
+        if followers:
+            weights = stack.enter_context(_parts([state.weight for state in chosen], views))
+        if homes := {index: home for index, state in enumerate(chosen) if (home := state.keeping.home(name))}:
+            (home,) = set(homes.values())
+            parts = _with(parts, list(homes), stack.enter_context(home.on_device([parts[i] for i in homes], changes)))
+        if short := [index for index, state in enumerate(chosen) if parts[index].dtype != state.dtype]:
+            own = [chosen[i] for i in short], [parts[i] for i in short], [weights[i] for i in short]
+            parts = _with(parts, short, stack.enter_context(_widened(name, *own, changes)))
+        yield parts
+        if changes:
+            _copy([(weights[index], parts[index]) for index in followers if not chosen[index].keeping.remainders])
 
 
 @contextmanager
@@ -101,10 +164,44 @@ def all_opened(states: Sequence[State], names: Sequence[str], views: Views) -> I
 
 
 @contextmanager
-def _contiguous(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+def _widened(
+    name: str, states: list[State], parts: list[Tensor], weights: list[Tensor], changes: bool
+) -> Iterator[list[Tensor]]:
+    """In one flat tensor, so that the work on its bits takes a few kernels however many parts there are."""
+    sizes, are_remainders = [part.numel() for part in parts], parts[0].dtype == torch.int16
+
+    def cut(flat: Tensor) -> list[Tensor]:
+        return [piece.view(part.shape) for piece, part in zip(flat.split(sizes), parts, strict=True)]
+
+    leading = weights if are_remainders else parts
+    wide = cut(flat := parts[0].new_empty(sum(sizes), dtype=states[0].dtype))
+    torch._foreach_copy_(wide, leading)
+    if are_remainders:
+        torch._foreach_copy_(cut(remainders := parts[0].new_empty(len(flat))), parts)
+        narrow.add_remainders(flat, remainders)
+        del remainders
+    yield wide
+    if not changes:
+        return
+    if are_remainders:
+        torch._foreach_copy_(parts, cut(narrow.take_remainders(flat)))
+    elif name in states[0].keeping.in_bf16:
+        are_in_step = len({state.steps for state in states}) == 1
+        for values, state in zip([flat] if are_in_step else wide, states, strict=False):
+            narrow.round_with_dither(values, state.steps)
+    torch._foreach_copy_(leading, wide)
+
+
+@contextmanager
+def _parts(tensors: list[Tensor], views: Views) -> Iterator[list[Tensor]]:
     copies = {tensor: tensor.contiguous() for tensor in tensors if not tensor.is_contiguous()}
-    yield [copies.get(tensor, tensor) for tensor in tensors]
+    yield views.of([copies.get(tensor, tensor) for tensor in tensors])
     _copy(list(copies.items()))
+
+
+def _with(parts: list[Tensor], places: list[int], others: list[Tensor]) -> list[Tensor]:
+    replaced = dict(zip(places, others, strict=True))
+    return [replaced.get(index, part) for index, part in enumerate(parts)]
 
 
 def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:

@@ -8,16 +8,13 @@ from mindspeed_muon.hosts import LLM_ADAPTOR
 # By what stands in their way.
 MINDSPEED_REFUSALS = {
     "works on the inside of Megatron's own optimizers": (
-        "reuse_fp32_param",
         "quant_states",
         "quant_grads",
-        "swap_optimizer",
         "virtual_optimizer",
         "compress_optimizer",
         "fp8_reuse_quantized_weight",
         "enable_expert_placement",
         "ttp_enabled",
-        "o2_optimizer",
         "enable_high_availability",
         "enable_elastic_training",
     ),

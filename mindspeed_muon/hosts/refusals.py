@@ -22,9 +22,6 @@ _ASSERTED = {
 
 _REFUSED = {
     "fp8_param_gather": "--fp8-param-gather: Muon keeps bf16 or fp32 weights; remove it (fp8 compute can stay)",
-    "optimizer_cpu_offload": "--optimizer-cpu-offload: Muon keeps its state on the device; "
-    "remove it, and use --use-distributed-optimizer to shard the state",
-    "use_precision_aware_optimizer": "--use-precision-aware-optimizer: Muon keeps masters and state in fp32; remove it",
     "use_legacy_models": "--use-legacy-models: Muon knows the weight layouts of megatron.core models only; remove it",
     "yaml_cfg": "--yaml-cfg: Megatron drops Muon's flags when it reads a YAML file; pass the settings as flags",
     "fp4_param_gather": "--fp4-param-gather: Muon keeps bf16 or fp32 weights; remove it (fp4 compute can stay)",
@@ -68,6 +65,10 @@ def refuse_unsupported(muon: MuonConfig, *sources: object) -> None:
             if option(name):
                 raise error_type(message)
     refuse_mindspeed_features(option)
+    if muon.master_remainders and any(hasattr(source, "bf16") for source in sources) and not option("bf16"):
+        raise ValueError(
+            "--muon-master-remainders completes bf16 weights, and these are fp32; add --bf16, or remove it"
+        )
     if option("overlap_param_gather"):
         if not muon.layer_wise:
             raise AssertionError("--overlap-param-gather needs layer-wise Muon; add --use-distributed-optimizer")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from mindspeed_muon.config import SETTINGS, MuonConfig, destination, flag
-from mindspeed_muon.hosts import releases
+from mindspeed_muon.hosts import memory_flags, releases
 
 OPTIMIZER_NAMES = ("muon", "dist_muon")
 
@@ -68,6 +68,8 @@ def _settings_of(source: object) -> Iterator[tuple[str, Any]]:
         elif hasattr(source, destination(name)):
             value = getattr(source, destination(name))
             yield name, "duplicated" if name == "tp_mode" and value in _SAME_UPDATE_AS_DUPLICATED else value
+    for settings in memory_flags.translate(source).values():
+        yield from settings.items()
 
 
 def take_over(args: Any, hosts_defaults: Mapping[str, Any]) -> list[str]:

@@ -1,11 +1,13 @@
 """The torch optimizer inside Megatron's. It has the groups and the state that callers see, and calls the engine."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from mindspeed_muon.core.engine import Engine, Iteration
+from mindspeed_muon.core.memory import Held, keep
 from mindspeed_muon.core.plan.matrix_owners import deal_matrices
 from mindspeed_muon.core.plan.storage import Shard
 from mindspeed_muon.core.plan.transfers import plan_rounds
@@ -21,7 +23,12 @@ class InnerOptimizer(torch.optim.Optimizer):
     def __init__(self, owned: RankState, shards: dict[ModelParameter, tuple[Shard, bool]], grouping: Grouping) -> None:
         """`shards` has what this rank owns of each parameter, and whether it is the main replica of that."""
         self._owned, self._host_config = owned, grouping.host_config
-        owned.shards = [OwnedShard(p, shard, owned.rule(p.record), main, self) for p, (shard, main) in shards.items()]
+        held = [Held(owned.rule(p.record), p.record, s.size, p.tensor.itemsize < 4) for p, (s, _) in shards.items()]
+        keepings, owned.offload = keep(owned.config, held, torch.empty(0, device=torch.cuda.current_device()).device)
+        owned.shards = [
+            OwnedShard(parameter, shard, owned.rule(parameter.record), is_main, self, keeping)
+            for (parameter, (shard, is_main)), keeping in zip(shards.items(), keepings, strict=True)
+        ]
         # Empty groups stay, so that tensor-parallel partners go through theirs in one order.
         logged = grouping.logged_keys(owned.topology.pp)
         keys = [key for key in dict.fromkeys(owned.trainable.values()) if key not in logged] + logged
@@ -73,7 +80,7 @@ class InnerOptimizer(torch.optim.Optimizer):
                 states.append(guest.prepare(engine.rule.moment_shapes(parameter.record, (0,))))
             else:
                 states.append(absent)
-        return states, [held[parameter].master.grad if parameter in held else None for parameter in parameters]
+        return states, [held[p].gradient_holder.grad if p in held else None for p in parameters]
 
     def share_matrix_moments(self, after_load: bool = False) -> None:
         """On all ranks, before the state is read and after it is written."""
@@ -99,22 +106,26 @@ class InnerOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, watch: Callable[[Iteration], Iteration] | None = None) -> None:  # type: ignore[override]
+        with self._owned.offload.overlapped() if self._owned.offload else nullcontext():
+            self._run_engines(watch)
+        self._owners_are_ahead = True
+        for shard in self._owned.shards:
+            shard.steps += 1
+
+    def _run_engines(self, watch: Callable[[Iteration], Iteration] | None) -> None:
         def iteration(rule: Rule) -> Iteration | None:
             return watch(rule.batcher.iteration) if watch and isinstance(rule, Muon) else None
 
         for group, members, engine in zip(self.param_groups, self._members, self._engines, strict=True):
             if engine is not None:
                 states, rule = [shard.state() for shard in members], engine.rule
-                gradients: list[Any] = [shard.master.grad for shard in members]
+                gradients: list[Any] = [shard.gradient_holder.grad for shard in members]
                 engine.step(states, gradients, self._rates(group, rule), iteration(rule))
         rounds = []
         for index, (sliced, _) in self._sliced.items():
             rates = self._rates(self.param_groups[index], sliced.rule)
             rounds += sliced.rounds(*self._all_states(index), rates, iteration(sliced.rule))
         overlap(rounds)
-        self._owners_are_ahead = True
-        for shard in self._owned.shards:
-            shard.steps += 1
 
     def _rates(self, group: dict[str, Any], rule: Rule) -> Rates:
         muon, host = self._owned.config, self._host_config

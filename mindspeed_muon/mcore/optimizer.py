@@ -10,7 +10,6 @@ from megatron.core.optimizer.optimizer import MegatronOptimizer
 from torch import Tensor
 
 from mindspeed_muon.core.agreement import failing_together, gather
-from mindspeed_muon.core.state import MASTER
 from mindspeed_muon.mcore.buckets import WeightSync
 from mindspeed_muon.mcore.checkpoint import saved_shards, sharded
 from mindspeed_muon.mcore.host_buckets import HostWeightSync
@@ -73,7 +72,7 @@ class MuonOptimizer(MegatronOptimizer):
                 self._fault = error  # it travels with the norm, so that all ranks stop and a sound step pays nothing
                 return False
             for shard in self.owned.shards:
-                shard.master.grad = shard.shard.of(shard.parameter.tensor.main_grad).float()  # type: ignore[attr-defined]
+                shard.take_gradient(widen=self._loss_scale != 1 or not self.owned.config.saves_memory)
             if self._loss_scale != 1:
                 _scale(self.owned.shards, 1 / self._loss_scale)
         return False
@@ -89,6 +88,8 @@ class MuonOptimizer(MegatronOptimizer):
         self._probe.check()
 
     def get_grad_norm(self) -> float:
+        for shard in self.owned.shards:  # if a caller has clipped already
+            shard.apply_gradient_scale()
         counted = [_gradients([s for s in self.owned.counted() if _norm_group(s) == g]) for g in self._norm_groups]
         copies = _gradients([shard for shard in self.owned.shards if not shard.is_counted])
         if self._fault:
@@ -153,6 +154,11 @@ class MuonOptimizer(MegatronOptimizer):
             self._follow_callers()
         self.optimizer.share_matrix_moments()
 
+    def get_parameters(self) -> list[Tensor]:
+        """For Megatron's own clipping, when this optimizer is chained with others."""
+        self.optimizer.follow_groups()
+        return [shard.gradient_holder for shard in self.owned.shards]
+
     def get_main_grads_for_grad_norm(self) -> list[Tensor]:
         return _gradients(list(self.owned.counted()))
 
@@ -166,7 +172,8 @@ class MuonOptimizer(MegatronOptimizer):
     def parameter_norm(self) -> float:
         """From the masters, which are current even while weights are still on their way."""
         self.optimizer.follow_groups()
-        masters, topology = [shard.state().read(MASTER) for shard in self.owned.counted()], self.owned.topology
+        masters = [norm for shard in self.owned.counted() for norm in shard.state().master_norms()]
+        topology = self.owned.topology
         frozen = [p for p in self.owned.frozen if not p.is_copy and topology.dp_group(p.record).rank() == 0]
         norms = [torch.linalg.vector_norm(parameter.tensor, dtype=torch.float32) for parameter in frozen]
         return global_norms([masters + norms], self._device)[0]
@@ -174,7 +181,7 @@ class MuonOptimizer(MegatronOptimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """The gradients themselves live in DDP's buffers, which `zero_grad_buffer` clears."""
         for shard in self.owned.shards:
-            shard.master.grad = None
+            shard.drop_gradient()
         self._restart_probe()
 
     def get_loss_scale(self) -> Tensor:
@@ -226,9 +233,12 @@ def _norm_group(shard: OwnedShard) -> str:
 
 
 def _gradients(shards: Sequence[OwnedShard]) -> list[Tensor]:
-    return [shard.master.grad for shard in shards if shard.master.grad is not None]
+    return [gradient for shard in shards if (gradient := shard.gradient_holder.grad) is not None]
 
 
 def _scale(shards: Sequence[OwnedShard], factor: float) -> None:
-    if gradients := _gradients(shards):
+    if gradients := [gradient for gradient in _gradients(shards) if gradient.dtype == torch.float32]:
         torch._foreach_mul_(gradients, factor)
+    for shard in shards:
+        if shard.gradient_holder.dtype != torch.float32:
+            shard.scale_short_gradient(factor)

@@ -19,8 +19,9 @@ def print_report(owned: RankState) -> None:
         if shard.shard.start == 0 and owned.topology.tp_group(shard.record).rank() == 0:
             counts[shard.rule.name, "parameters"] += 1
     tables = {re.sub(r"\.\d+\.", ".*.", p.placed.global_name) for p in owned.trainable if p.reason == TABLE}
-    own = counts, sum(shard.state().nbytes for shard in owned.shards), _step_sizes(owned), tables
-    all_counts, sizes, all_ratios, all_tables = zip(*gather(own), strict=True)
+    held = [sum(shard.state().nbytes(on_host) for shard in owned.shards) for on_host in (False, True)]
+    own = counts, *held, _step_sizes(owned), tables
+    all_counts, sizes, host_sizes, all_ratios, all_tables = zip(*gather(own), strict=True)
     if dist.get_rank() != 0:
         return
     total, rules = sum(all_counts, Counter[tuple[str, str]]()), (owned.matrix_rules[0].name, owned.scalar_rule.name)
@@ -33,6 +34,8 @@ def print_report(owned: RankState) -> None:
         units.table([("rule", "parameters", "elements"), *rows]),
         f"  state per rank: {units.size(min(sizes))} to {units.size(max(sizes))}",
     ]
+    if config.offload:
+        lines[-1] += f", and {units.size(min(host_sizes))} to {units.size(max(host_sizes))} in host memory"
     if tables := set().union(*all_tables):
         lines.append(f"  not taken for hidden matrices, unless --muon-include names them: {' '.join(sorted(tables))}")
     if (ratios := set().union(*all_ratios)) and not config.match_adamw_rms and config.lr is None:

@@ -9,10 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.core.offload import Offload
 from mindspeed_muon.core.plan.records import Record
 from mindspeed_muon.core.plan.storage import Shard, Storage
 from mindspeed_muon.core.rules import ElementwiseRule, Muon, Rule
-from mindspeed_muon.core.state import MASTER, State
+from mindspeed_muon.core.state import MASTER, Keeping, State
 from mindspeed_muon.mcore.host import Host
 from mindspeed_muon.mcore.parameter_groups import GroupKey
 from mindspeed_muon.mcore.routing import ModelParameter
@@ -28,13 +29,17 @@ class OwnedShard:
     rule: Rule
     is_main_replica: bool  # of the data-parallel ranks that hold these elements, this one saves and counts them
     optimizer: Any  # whose `state` has the moments
+    keeping: Keeping = field(default_factory=Keeping)
     master: Tensor = field(init=False)  # as callers find it in `param_groups`, and the key of the moments
     steps: int = 0
+    _stand_in: Tensor | None = None
+    _gradient_scale: float = 1
 
     def __post_init__(self) -> None:
         # An fp32 weight is its own master: Megatron does not refresh masters when it loads fp32 weights.
-        self.master = self.shard.of(self.parameter.tensor.detach()).float()
         self._dtype, self._address = self.parameter.tensor.dtype, self.parameter.tensor.data_ptr()
+        weight = self.shard.of(self.parameter.tensor.detach())
+        self.master = State(weight, {}, keeping=self.keeping).new_master() if self.has_own_master else weight
 
     @property
     def record(self) -> Record:
@@ -54,14 +59,42 @@ class OwnedShard:
         if (tensor.shape, tensor.dtype) != (self.record.shape, self._dtype) or not tensor.is_contiguous():
             raise ValueError(f"{name} has changed its shape, dtype or memory order; build the optimizer again")
         weight = self.shard.of(tensor.detach())
-        state = State(
-            weight, self.optimizer.state[self.master], self.master if self.has_own_master else None, self.steps
-        )
+        moments, master = self.optimizer.state[self.master], self.master if self.has_own_master else None
+        state = State(weight, moments, master, self.steps, self.keeping, self._gradient_scale)
         try:
             self.steps = state.prepare(self.rule.moment_shapes(self.record, weight.shape)).steps
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         return state
+
+    @property
+    def gradient_holder(self) -> Tensor:
+        """The master, as callers expect, unless that is too narrow or too far away to hold a gradient."""
+        return self.master if self._stand_in is None else self._stand_in
+
+    def take_gradient(self, widen: bool) -> None:
+        """Without `widen`, a 16-bit gradient gets no fp32 copy: each part is widened when the step reaches it."""
+        self.drop_gradient()
+        gradient = self.shard.of(self.parameter.tensor.main_grad)  # type: ignore[attr-defined]
+        self._hold(gradient.float() if widen else gradient)
+
+    def scale_short_gradient(self, factor: float) -> None:
+        self._gradient_scale *= factor
+
+    def apply_gradient_scale(self) -> None:
+        if self._gradient_scale != 1 and (gradient := self.gradient_holder.grad) is not None:
+            self._hold(gradient.float().mul_(self._gradient_scale))
+            self._gradient_scale = 1
+
+    def drop_gradient(self) -> None:
+        self.master.grad = self.master.decoupled_grad = None  # type: ignore[attr-defined]
+        self._stand_in, self._gradient_scale = None, 1
+
+    def _hold(self, gradient: Tensor) -> None:
+        fits = (self.master.dtype, self.master.device) == (gradient.dtype, gradient.device)
+        self._stand_in = None if fits else gradient.detach()
+        # Megatron's clipping reads the second under --use-precision-aware-optimizer.
+        self.gradient_holder.grad = self.gradient_holder.decoupled_grad = gradient  # type: ignore[attr-defined]
 
     def follow_weight(self) -> None:
         """If the weight has been given other memory since the last step, what it holds there is what counts."""
@@ -102,6 +135,7 @@ class RankState:
     groups: tuple[dist.ProcessGroup, dist.ProcessGroup]  # over which dense and expert state is spread
     storage: dict[ModelParameter, Storage] = field(default_factory=dict)
     shards: list[OwnedShard] = field(default_factory=list)
+    offload: Offload | None = None
     steps: int = 0
 
     def rule(self, record: Record) -> Rule:

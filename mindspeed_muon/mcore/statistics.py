@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,7 +22,10 @@ def global_norms(
 def _sum_of_squares(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     if not tensors:
         return torch.zeros(1, device=device)
-    return torch.stack(torch._foreach_norm(list(tensors))).square_().sum(0, keepdim=True)
+    widening: dict[str, Any] = (
+        {"dtype": torch.float32} if any(tensor.dtype != torch.float32 for tensor in tensors) else {}
+    )
+    return torch.stack(torch._foreach_norm(list(tensors), **widening)).square_().sum(0, keepdim=True)
 
 
 def global_zero_count(counted: Sequence[Tensor], device: torch.device) -> int:

@@ -37,7 +37,7 @@ class AdaMuon(SavingOptimizer):
         weight_decay: Decoupled, as in AdamW.
         nesterov: Only its default is accepted.
         backend: Only its default is accepted.
-        ns_dtype: As for `Muon`.
+        ns_dtype, state_dtype, master_remainders: As for `Muon`.
     """
 
     def __init__(
@@ -50,9 +50,12 @@ class AdaMuon(SavingOptimizer):
         backend: str = "newtonschulz",
         *,
         ns_dtype: torch.dtype | None = None,
+        state_dtype: torch.dtype | None = None,
+        master_remainders: bool = False,
     ) -> None:
         options = {"nesterov": nesterov, "backend": backend, "ns_dtype": ns_dtype}
-        super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay, **options})
+        defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, **options}
+        super().__init__(params, defaults, None, state_dtype, master_remainders)
 
     def _options(self, group: Group) -> Mapping[str, Values]:
         return _OPTIONS

@@ -7,37 +7,54 @@ import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_muon.config import Values
+from mindspeed_muon.config import SWITCH, Values
 from mindspeed_muon.core.engine import Engine
+from mindspeed_muon.core.memory import IN_BF16
 from mindspeed_muon.core.plan.balance import Replicas
 from mindspeed_muon.core.plan.ownership import plan_ownership
 from mindspeed_muon.core.plan.records import Record
 from mindspeed_muon.core.plan.storage import Shard, Storage
 from mindspeed_muon.core.rules import AdamW, Muon, Rates, Rule
-from mindspeed_muon.core.state import State
+from mindspeed_muon.core.state import Keeping, State
 from mindspeed_muon.optim import checks, replicas
 from mindspeed_muon.optim.checks import Group
+
+REMAINDER = "master_remainder"
 
 
 class EngineOptimizer(torch.optim.Optimizer, ABC):
     _averages_gradients = False
+    _keeping = Keeping()  # not an option of the groups, which a state dict would overwrite
 
-    def __init__(self, params: Any, defaults: dict[str, Any], ranks: dist.ProcessGroup | None = None) -> None:
+    def __init__(
+        self,
+        params: Any,
+        defaults: dict[str, Any],
+        ranks: dist.ProcessGroup | None,
+        state_dtype: torch.dtype | None,
+        master_remainders: bool,
+    ) -> None:
+        checks.check("state_dtype", state_dtype, checks.among(None, torch.float32, torch.bfloat16))
+        checks.check("master_remainders", master_remainders, SWITCH)
+        self._keeping = Keeping(master_remainders, IN_BF16["bf16" if state_dtype == torch.bfloat16 else "fp32"])
         self._ranks = ranks if ranks is not None and ranks.size() > 1 else None
         self._plan: dict[Tensor, Storage] = {}
         self._engines: dict[object, Engine] = {}
         super().__init__(params, defaults)
+        if master_remainders and not any(p.dtype == torch.bfloat16 for g in self.param_groups for p in g["params"]):
+            raise ValueError("master_remainders completes bf16 parameters, and there are none; cast the model first")
 
     def __getstate__(self) -> dict[str, Any]:
         if self._ranks is not None:
             raise TypeError("a sharded optimizer cannot be copied or pickled; use state_dict()")
-        return {**super().__getstate__(), "_ranks": None, "_plan": {}, "_engines": {}}
+        return {**super().__getstate__(), "_ranks": None, "_plan": {}, "_engines": {}, "_keeping": self._keeping}
 
     @abstractmethod
     def _options(self, group: Group) -> Mapping[str, Values]:
@@ -60,6 +77,13 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
         """Raise a ValueError for anything in the group that cannot be honoured."""
         for name, values in self._options(group).items():
             checks.check(name, group.get(name), values)
+        for parameter in group["params"]:
+            self._check_dtype(parameter.dtype)
+
+    def _check_dtype(self, dtype: torch.dtype) -> None:
+        if (self._keeping.remainders and dtype == torch.float16) or (self._keeping.in_bf16 and dtype == torch.float64):
+            option = "master_remainders" if dtype == torch.float16 else "state_dtype"
+            raise ValueError(f"{option} cannot serve a parameter of dtype {dtype}; remove it, or use bf16")
 
     def _new_engine(self, rule: Rule, records: Sequence[Record]) -> Engine:
         return Engine(rule, records)
@@ -157,15 +181,23 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
         for is_matrix, items in work.items():
             records, states, signed_gradients = zip(*items, strict=True)
             self._engine(rules[is_matrix], records).step(states, signed_gradients, self._rates(group))
-            for state in states if isinstance(rules[is_matrix], AdamW) else ():
+            for state in states if isinstance(rules[is_matrix], AdamW) or self._keeping.in_bf16 else ():
                 state.moments["step"] = state.steps + 1
         for parameter, weight in strided:
             parameter.copy_(weight)
 
     def _state(self, parameter: Tensor, weight: Tensor, record: Record, rule: Rule) -> State:
-        moments = self.state[parameter]
+        moments, keeping = self.state[parameter], self._keeping
+        if keeping.remainders and weight.itemsize > 2:  # it is its own master
+            keeping = replace(keeping, remainders=False)
+        self._check_dtype(weight.dtype)
+        state = State(weight, moments, steps=int(moments.get("step", 0)), keeping=keeping)
+        if keeping.remainders:
+            state.master = moments[REMAINDER] if REMAINDER in moments else state.new_master()
+            moments[REMAINDER] = state.master
+        else:
+            moments.pop(REMAINDER, None)
         try:
-            state = State(weight, moments, steps=int(moments.get("step", 0)))
             return state.prepare(rule.moment_shapes(record, weight.shape))
         except ValueError as error:
             raise ValueError(

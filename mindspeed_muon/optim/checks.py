@@ -17,6 +17,7 @@ _FOREIGN_OPTIONS: Group = {
     **dict.fromkeys(["adjust_lr_fn", "backend", "backend_steps", "beta1", "beta2", "betas", "cautious"]),
     **dict.fromkeys(["coefficients", "compile", "eps", "kind", "momentum", "ns_coefficients", "ns_dtype"]),
     **dict.fromkeys(["ns_steps", "num_ns_steps", "process_group", "scale_mode", "shard", "use_muon", "wd"]),
+    **{"state_dtype": None, "master_remainders": False},
     # Our own names for Megatron, and Emerging-Optimizers'.
     **dict.fromkeys(["cautious_wd", "match_adamw_rms", "qk_clip", "split_glu", "split_per_head", "split_qkv"], False),
     **dict.fromkeys(["coefficient_type", "fp32_matmul_prec", "momentum_beta", "use_nesterov", "variant"]),

@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from mindspeed_muon.core.device import fp32_products
 from mindspeed_muon.core.engine import Engine, Iteration
 from mindspeed_muon.core.rules import Rates
-from mindspeed_muon.core.state import State
+from mindspeed_muon.core.state import Keeping, State
 
 
 class CompiledEngine(Engine):
@@ -24,15 +24,26 @@ class CompiledEngine(Engine):
         like = gradients[0].new_empty((), dtype=states[0].dtype)
         # As tensors the rates are inputs of the graph, so changing them recompiles nothing.
         scalars = [rate.to(like).reshape(()) if isinstance(rate, Tensor) else like.new_full((), rate) for rate in rates]
-        inputs = [state.weight for state in states], [dict(s.moments) for s in states], list(gradients), scalars
+        weights, keepings = [state.weight for state in states], [state.keeping for state in states]
+        inputs = [_tensors(state) for state in states], list(gradients), scalars
         # A trace is made for one layout in memory, and a caller may move or cast a tensor between steps.
-        layout = tuple((tensor.device, tensor.dtype, tensor.stride()) for tensor in (*inputs[0], *gradients))
+        layout = tuple((tensor.device, tensor.dtype, tensor.stride()) for tensor in (*weights, *gradients))
         self._graphs = self._graphs or {}
         with fp32_products(like.device.type, allow_tf32=False):
             if layout not in self._graphs:
-                traced = make_fx(lambda *flat: self._run(*flat), tracing_mode="fake")(*inputs)
+                traced = make_fx(lambda *flat: self._run(keepings, *flat), tracing_mode="fake")(*inputs)
                 self._graphs[layout] = torch.compile(traced, fullgraph=True, dynamic=False)
             self._graphs[layout](*inputs)
 
-    def _run(self, weights: list[Tensor], moments: list[Any], gradients: list[Tensor], scalars: list[Tensor]) -> None:
-        super().step(list(map(State, weights, moments)), gradients, Rates(*scalars))
+    def _run(
+        self, keepings: list[Keeping], tensors: list[dict[str, Any]], gradients: list[Tensor], scalars: list[Tensor]
+    ) -> None:
+        states = [State(**each, keeping=keeping) for each, keeping in zip(tensors, keepings, strict=True)]
+        super().step(states, gradients, Rates(*scalars))
+
+
+def _tensors(state: State) -> dict[str, Any]:
+    moments = {name: t for name, t in state.moments.items() if isinstance(t, Tensor) and t is not state.master}
+    master = {} if state.master is None else {"master": state.master}
+    steps = {"steps": state.weight.new_full((), state.steps, dtype=torch.int64)} if state.keeping.in_bf16 else {}
+    return {"weight": state.weight, "moments": moments, **master, **steps}

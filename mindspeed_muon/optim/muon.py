@@ -50,6 +50,8 @@ class Muon(SavingOptimizer):
             weights. Averaging the gradients remains DDP's job.
         shard: With False, each rank does all the work and sends nothing.
         compile: Compile each group's update as one graph.
+        state_dtype: `torch.bfloat16` halves the moments. Arithmetic stays in fp32.
+        master_remainders: Keep 16 more bits for each bf16 weight, so that small updates add up as they do in fp32.
     """
 
     _compile = False
@@ -70,6 +72,8 @@ class Muon(SavingOptimizer):
         process_group: dist.ProcessGroup | None = None,
         shard: bool = True,
         compile: bool = False,
+        state_dtype: torch.dtype | None = None,
+        master_remainders: bool = False,
     ) -> None:
         checks.require(shard or process_group is None, "process_group", process_group, "none with shard=False")
         self._compile = compile
@@ -84,7 +88,9 @@ class Muon(SavingOptimizer):
             "coefficients": coefficients,
             "ns_dtype": ns_dtype,
         }
-        super().__init__(params, defaults, default_group(process_group) if shard else None)
+        super().__init__(
+            params, defaults, default_group(process_group) if shard else None, state_dtype, master_remainders
+        )
 
     def _options(self, group: Group) -> Mapping[str, Values]:
         steps, names = group["backend_steps"], CHOICES["coefficient_type"]

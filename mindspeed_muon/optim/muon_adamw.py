@@ -50,10 +50,13 @@ class MuonAdamW(SavingOptimizer):
     Args:
         param_groups: Groups such as `parameter_groups` makes. Each has a `kind`, "muon" or "adamw", and may set
             that kind's options, which docs/optimizers.md lists.
+        state_dtype, master_remainders: As for `Muon`.
     """
 
-    def __init__(self, param_groups: Any) -> None:
-        super().__init__(param_groups, {})
+    def __init__(
+        self, param_groups: Any, *, state_dtype: torch.dtype | None = None, master_remainders: bool = False
+    ) -> None:
+        super().__init__(param_groups, {}, None, state_dtype, master_remainders)
 
     def _options(self, group: Group) -> Mapping[str, Values]:
         return _OPTIONS[checks.check("kind", group.get("kind"), _COMMON["kind"])]
@@ -89,17 +92,25 @@ class DistMuonAdamW(MuonAdamW):
     Args:
         param_groups: As for `MuonAdamW`, with the same weights on every rank.
         process_group: The ranks that train together (default: all).
+        state_dtype, master_remainders: As for `Muon`.
     """
 
     _averages_gradients = True
     # A GradScaler then always calls `step`, and leaves the skipping to us: an overflow on one rank must stop all.
     _step_supports_amp_scaling = True
 
-    def __init__(self, param_groups: Any, *, process_group: dist.ProcessGroup | None = None) -> None:
+    def __init__(
+        self,
+        param_groups: Any,
+        *,
+        process_group: dist.ProcessGroup | None = None,
+        state_dtype: torch.dtype | None = None,
+        master_remainders: bool = False,
+    ) -> None:
         ranks = replicas.default_group(process_group)
         if ranks is None:
             raise ValueError("DistMuonAdamW needs torch.distributed; call init_process_group first, or use MuonAdamW")
-        SavingOptimizer.__init__(self, param_groups, {}, ranks)
+        SavingOptimizer.__init__(self, param_groups, {}, ranks, state_dtype, master_remainders)
 
     def _step(self) -> None:
         if (found_inf := getattr(self, "found_inf", None)) is not None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mindspeed_muon.gloo import let_gloo_settle
 from mindspeed_muon.optim import checks, replicas
-from mindspeed_muon.optim.base import EngineOptimizer
+from mindspeed_muon.optim.base import REMAINDER, EngineOptimizer
 from mindspeed_muon.optim.checks import Group
 
 
@@ -67,13 +67,17 @@ class SavingOptimizer(EngineOptimizer):
     def _load(self, parameter: Tensor, group: Group, saved: dict[str, Any]) -> None:
         record, shard = self._record(parameter, group), self._own_shard(parameter)
         rule = self._rule(group, parameter, bool(record.blocks))
-        found = {name: tuple(value.shape) for name, value in saved.items() if name != "step"}
+        found = {name: tuple(value.shape) for name, value in saved.items() if name not in ("step", REMAINDER)}
         if saved and found != (wanted := rule.moment_shapes(record, record.shape)):
             raise ValueError(f"it has {found} where {wanted} is needed")
         if saved and shard:
             state = self._state(parameter, shard.of(parameter.detach()), record, rule)
             for name in found:
                 state.write(name, shard.of(saved[name]) if name in rule.moments else saved[name])
+            if REMAINDER in saved and state.master is not None:
+                state.master.copy_(shard.of(saved[REMAINDER]))
+            elif REMAINDER in saved and parameter.dtype == torch.bfloat16:
+                warnings.warn("without master_remainders=True, the saved remainders are dropped", stacklevel=1)
             state.moments.update({"step": int(saved["step"])} if "step" in saved else {})
 
 

@@ -7,11 +7,15 @@ from functools import wraps
 from typing import Any
 
 from mindspeed_muon import hosts
+from mindspeed_muon.hosts.memory_flags import post_init_wrapper
 from mindspeed_muon.hosts.settings import config_from, is_selected
 
 
 def register(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
     patch_manager.register_patch("megatron.core.optimizer.get_megatron_optimizer", factory_wrapper)
+    patch_manager.register_patch(
+        "megatron.core.optimizer.optimizer_config.OptimizerConfig.__post_init__", post_init_wrapper
+    )
     patch_manager.register_patch(
         "megatron.core.optimizer.muon.get_megatron_muon_optimizer",
         get_megatron_muon_optimizer,

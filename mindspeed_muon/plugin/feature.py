@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mindspeed_muon.config import flag
-from mindspeed_muon.hosts import releases, settings
+from mindspeed_muon.hosts import memory_flags, releases, settings
 from mindspeed_muon.hosts.refusals import refuse_unsupported
 from mindspeed_muon.hosts.settings import is_selected
 from mindspeed_muon.plugin.arguments import add_arguments, changed_settings
@@ -36,6 +36,8 @@ class MuonOptimizerFeature:
         if not is_selected(args):
             return
         _rewrite(args)
+        if (notes := memory_flags.take_over(args)) and os.environ.get("RANK", "0") == "0":
+            print(f"mindspeed_muon: {'; '.join(notes)}", flush=True)
         if releases.imported() >= releases.HAS_OWN_MUON and not dataclasses.is_dataclass(args):
             notes = settings.take_over(args, self._hosts_defaults)
             if self._hosts_defaults and not self._has_spoken and os.environ.get("RANK", "0") == "0":

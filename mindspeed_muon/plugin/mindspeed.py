@@ -7,6 +7,7 @@ import sys
 from argparse import Namespace
 from typing import Any
 
+from mindspeed_muon.hosts.memory_flags import hide_from_mindspeed
 from mindspeed_muon.hosts.settings import is_selected
 from mindspeed_muon.plugin.arguments import read_command_line
 from mindspeed_muon.plugin.feature import MuonOptimizerFeature
@@ -26,6 +27,7 @@ def join() -> MuonOptimizerFeature:
     base = importlib.import_module("mindspeed.features_manager.feature").MindSpeedFeature
     manager = importlib.import_module("mindspeed.features_manager.features_manager").MindSpeedFeaturesManager
     feature: MuonOptimizerFeature = type("MuonOptimizerFeature", (MuonOptimizerFeature, base), {})()
+    keep_memory_patches_off(manager)
     came_second = _ADAPTOR in sys.modules
     replaced = _enlist(feature, manager.FEATURES_LIST)
     _stay_enlisted(feature, manager)
@@ -36,13 +38,25 @@ def join() -> MuonOptimizerFeature:
     # MindSpeed's early look at the command line may have missed our flags, or left them as strings.
     early = adaptor.get_mindspeed_args()
     vars(early).update(vars(read_command_line()))
-    if replaced and came_second and is_selected(early):
-        adaptor.repatch({})  # which takes the built-in Muon's patches off
+    if came_second and is_selected(early) and (hide_from_mindspeed(early) or replaced) and hasattr(adaptor, "repatch"):
+        adaptor.repatch({})  # which takes off the patches of the built-in Muon, and of the memory flags
     else:
         patches = importlib.import_module("mindspeed.patch_utils").MindSpeedPatchesManager
         feature.register_patches(patches, early)
         patches.apply_patches()
     return feature
+
+
+def keep_memory_patches_off(manager: Any) -> None:
+    """The first feature in the list already reads --o2-optimizer, so no hook of ours would come early enough."""
+    apply = manager.apply_features_pre_patches
+
+    def hide_and_apply(args: Any) -> None:
+        if is_selected(read_command_line()):
+            hide_from_mindspeed(args)
+        apply(args)
+
+    manager.apply_features_pre_patches = staticmethod(hide_and_apply)
 
 
 def stand_in_for_megatrons_arguments(own: Namespace) -> None:

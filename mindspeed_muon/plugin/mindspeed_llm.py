@@ -13,6 +13,7 @@ from mindspeed_muon.hosts.mindspeed_refusals import refuse_mindspeed_features
 from mindspeed_muon.hosts.settings import is_selected
 from mindspeed_muon.plugin.arguments import read_command_line
 from mindspeed_muon.plugin.feature import MuonOptimizerFeature
+from mindspeed_muon.plugin.mindspeed import keep_memory_patches_off
 
 _PACKAGE = "mindspeed_llm"
 _ORDER = "put `import mindspeed_muon.megatron_adaptor` on the line above `from mindspeed_llm import megatron_adaptor`"
@@ -52,6 +53,7 @@ def join() -> MuonOptimizerFeature:
         set_features_list([*others[:1], first, *others[1:], last])
 
     manager.set_features_list = staticmethod(set_and_enlist)
+    keep_memory_patches_off(manager)
     importlib.import_module(_PACKAGE)
     if first not in manager.FEATURES_LIST:
         raise RuntimeError("this MindSpeed-LLM set no feature list for mindspeed_muon to join; use 26.0.0 or later")

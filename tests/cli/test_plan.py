@@ -27,13 +27,14 @@ def _counted(flags, options):
             chunk.finish_grad_sync()
         optimizer.step()
         trainer.finish_weight_sync()
-    masters = optimizer.get_parameters() if trainer.args.bf16 else []
+    masters = [master for group in optimizer.param_groups for master in group["params"] if trainer.args.bf16]
     state = masters + [tensor for tensors in optimizer.state.values() for tensor in tensors.values()]
     return {
         "state_bytes": sum(tensor.nbytes for tensor in state),
         "flops": flops.get_total_flops(),
         "sent_bytes": sum(seen.ring_bytes for seen in collectives.seen),
         "collectives": len(collectives.seen),
+        "host_bytes": 0,
     }
 
 

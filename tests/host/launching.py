@@ -42,6 +42,11 @@ LAYER_WISE = "--use-distributed-optimizer"
 OVERLAP = f"{LAYER_WISE} --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 20000"
 MOE = f"""{ROPE} --swiglu --disable-bias-linear --num-experts 4 --moe-ffn-hidden-size 32
     --moe-token-dispatcher-type alltoall --moe-router-load-balancing-type none"""
+MINDSPEEDS_MEMORY_FLAGS = {
+    "--reuse-fp32-param": "--muon-master-remainders",
+    "--swap-optimizer": "--muon-offload",
+    "--o2-optimizer": "--muon-state-dtype bf16",
+}
 
 
 class Log(NamedTuple):
@@ -54,6 +59,10 @@ class Log(NamedTuple):
     @property
     def losses(self):
         return self.values("lm loss")
+
+
+def state_line(log):
+    return re.findall("state per rank: (.*)", log.text)[0]
 
 
 def release_of(megatron):

@@ -50,7 +50,6 @@ _NO_STAND_IN = """use-ascend-coc coc-fused-kernel use-ascend-mc2 moe-permute-fus
     use-triton-gdn use-fused-lightning-indexer use-fused-lightning-indexer-loss use-sparse-flash-attn
     npu-deterministic"""
 _NEED_MORE_RANKS = "moe-fb-overlap moe-tp-extend-ep schedules-method tp-2d tp-x tp-y"
-MEMORY_FLAGS = ("reuse-fp32-param", "swap-optimizer", "swap-optimizer-times", "o2-optimizer")
 
 
 class Example(NamedTuple):
@@ -58,8 +57,8 @@ class Example(NamedTuple):
     flags: dict
 
     def shrunk(self):
-        """For one rank, and without the flags that save the optimizer's memory."""
-        dropped = {*f"{_OF_THE_JOB} {_NO_STAND_IN} {_NEED_MORE_RANKS}".split(), *MEMORY_FLAGS}
+        """For one rank."""
+        dropped = f"{_OF_THE_JOB} {_NO_STAND_IN} {_NEED_MORE_RANKS}".split()
         flags = {name: _SMALL.get(name, value) for name, value in self.flags.items() if name not in dropped}
         flags = {name: value for name, value in flags.items() if not name.endswith("parallel-size")}
         if int(flags.get("first-k-dense-replace", 0)) > 1:

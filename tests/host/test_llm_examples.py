@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mindspeed_muon.plugin import MuonOptimizerFeature
-from tests.host.llm_examples import MEMORY_FLAGS, examples
+from tests.host.llm_examples import examples
 from tests.host.llm_launching import (
     MINDSPEED_LLM,
     assert_same_weights,
@@ -64,7 +64,7 @@ def test_the_script_trains_saves_and_resumes_exactly_at_toy_size(tmp_path, entry
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_scripts_flags_are_accepted_at_full_size(tmp_path, name):
-    flags = {flag: value for flag, value in EXAMPLES[name].flags.items() if flag not in MEMORY_FLAGS}
+    flags = EXAMPLES[name].flags
     values = {flag.replace("-", "_"): value or True for flag, value in flags.items()}
     args = Namespace(**{"expert_tensor_parallel_size": flags.get("tensor-model-parallel-size"), **values})
     args.optimizer, args.save = "muon", tmp_path

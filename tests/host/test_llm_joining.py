@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.host.launching import OURS
+from tests.host.launching import MINDSPEEDS_MEMORY_FLAGS, OURS, state_line
 from tests.host.llm_launching import (
     DENSE,
     MINDSPEED_LLM,
@@ -71,10 +71,19 @@ def test_a_script_that_does_not_import_it_gets_mindspeed(tmp_path):
     assert log.status == 0 and "hosts.mindspeed.MindSpeed'" in log.text, log.text[-2000:]
 
 
-@pytest.mark.parametrize("flag", ["--o2-optimizer", "--reuse-fp32-param", "--enable-high-availability"])
-def test_a_feature_that_cannot_work_is_refused_by_name(flag):
-    log = launch(1, f"{FLAGS} --bf16 --use-distributed-optimizer {flag}")
-    assert log.status != 0 and f"{flag} works on the inside" in log.text, log.text[-2000:]
+def test_a_feature_that_cannot_work_is_refused_by_name():
+    log = launch(1, f"{FLAGS} --bf16 --use-distributed-optimizer --enable-high-availability")
+    assert log.status != 0 and "--enable-high-availability works on the inside" in log.text, log.text[-2000:]
+
+
+@pytest.mark.parametrize(("theirs", "ours"), MINDSPEEDS_MEMORY_FLAGS.items())
+def test_a_memory_flag_gives_the_run_of_the_flag_that_it_stands_for(tmp_path, theirs, ours):
+    flags = f"{FLAGS} --bf16 --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
+    log = train(2, f"{flags} {theirs} --save {tmp_path}/theirs")
+    assert log.text.count(f"{theirs} becomes {ours}") == 1
+    expected = train(2, f"{flags} {ours} --save {tmp_path}/ours")
+    assert state_line(log) == state_line(expected) != state_line(train(2, flags))
+    assert_same_weights(saved_weights(tmp_path / "theirs"), saved_weights(tmp_path / "ours"))
 
 
 def test_lu_lora_is_refused():

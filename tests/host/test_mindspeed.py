@@ -10,6 +10,7 @@ from tests.host.launching import (
     LAYER_WISE,
     MEGATRON_LM,
     MINDSPEED,
+    MINDSPEEDS_MEMORY_FLAGS,
     MOE,
     MUON,
     OURS,
@@ -21,6 +22,7 @@ from tests.host.launching import (
     needs_mindspeed,
     pretrain,
     resuming,
+    state_line,
 )
 from tests.support.processes import execute
 
@@ -91,8 +93,17 @@ def test_features_that_touch_the_step_or_checkpoints_train_and_resume(tmp_path, 
 
 
 def test_a_feature_that_cannot_work_is_refused_by_name():
-    log = launch(1, f"{MUON} --bf16 {LAYER_WISE} --reuse-fp32-param", FAKE_NPU + OURS)
-    assert log.status != 0 and "--reuse-fp32-param works on the inside" in log.text
+    log = launch(1, f"{MUON} --bf16 {LAYER_WISE} --compress-optimizer", FAKE_NPU + OURS)
+    assert log.status != 0 and "--compress-optimizer works on the inside" in log.text
+
+
+@pytest.mark.parametrize("set_up", [FAKE_NPU + OURS, THEIRS + OURS], ids=["first", "second"])
+@pytest.mark.parametrize("theirs", ["--reuse-fp32-param", "--swap-optimizer"])
+def test_a_memory_flag_gives_the_run_of_the_flag_that_it_stands_for(theirs, set_up):
+    ours, flags = MINDSPEEDS_MEMORY_FLAGS[theirs], f"{FLAGS} --bf16"
+    log, expected = pretrain(2, f"{flags} {theirs}", set_up), pretrain(2, f"{flags} {ours}", FAKE_NPU + OURS)
+    assert log.text.count(f"{theirs} becomes {ours}") == 1 and state_line(log) == state_line(expected)
+    assert_same_run(log, expected, exact=True)
 
 
 def test_a_project_that_sets_its_own_feature_list_keeps_ours():

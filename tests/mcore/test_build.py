@@ -147,8 +147,8 @@ def _refusal(case):
         last.requires_grad_(False)
     elif case == "fp16 weight" and dist.get_rank() == 1:
         last.data = last.data.half()
-    elif case == "offload":
-        host = {"optimizer_cpu_offload": True}
+    elif case == "unpinned":
+        host = {"optimizer_cpu_offload": True, "pin_cpu_params": False}
     with pytest.raises(ValueError) as error:
         build_optimizer(OptimizerConfig(**host), [chunk])
     return str(error.value)
@@ -161,7 +161,7 @@ def _refusal(case):
         ("built twice", "already has"),
         ("frozen late", "linear_fc1.weight"),
         ("fp16 weight", "linear_fc1.weight is torch.float16"),
-        ("offload", "--optimizer-cpu-offload"),
+        ("unpinned", "--no-pin-cpu-params"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_on_every_rank(ranks, case, named):

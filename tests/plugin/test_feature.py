@@ -163,8 +163,6 @@ def test_post_validation_alone_also_rewrites_and_warns():
         ),
         ({"overlap_param_gather": True, "use_distributed_optimizer": True}, AssertionError, "--overlap-grad-reduce"),
         ({"fp8_param_gather": True}, ValueError, "--fp8-param-gather.*remove"),
-        ({"optimizer_cpu_offload": True}, ValueError, "--optimizer-cpu-offload.*remove"),
-        ({"use_precision_aware_optimizer": True}, ValueError, "--use-precision-aware-optimizer.*remove"),
         ({"num_distributed_optimizer_instances": 2}, ValueError, "--num-distributed-optimizer-instances 2.*remove"),
         ({"ddp_pad_buckets_for_high_nccl_busbw": True}, ValueError, "--ddp-pad-buckets"),
         ({"reset_bucket_group_order": True}, ValueError, "--reset-bucket-group-order.*default --muon-grad-sync"),

@@ -42,16 +42,19 @@ def check(args: Namespace, device_type: str) -> int:
         "16-bit Newton-Schulz against fp64": lambda: numerics.low_precision(device_type),
         "sharded against whole": lambda: numerics.sharded(device_type),
     }
+    hidden_size = args.hidden_size or (256 if device_type == "cpu" else 4096)
     if has_megatron:
         training = importlib.import_module("mindspeed_muon.cli.check.training")  # Megatron may be imported only now
         checks["the host's behaviours"] = training.behaviours
         checks["overlap against none"] = training.overlap
         checks["save and load"] = lambda: training.save_and_load(args.save)
+        memory = importlib.import_module("mindspeed_muon.cli.check.memory")
+        checks["the flags that save memory"] = lambda: memory.choices_of_state(hidden_size, device_type)
     if not all([has_megatron, *(_passes(name, run) for name, run in checks.items())]):
         ranks.say("FAILED: do not start a run on this set-up")
         return 1
     timings = importlib.import_module("mindspeed_muon.cli.check.timings")
-    timings.recommend(args.hidden_size or (256 if device_type == "cpu" else 4096), device_type)
+    timings.recommend(hidden_size, device_type)
     return 0
 
 

@@ -19,8 +19,8 @@ from mindspeed_muon.hosts.behaviours import require_all
 from mindspeed_muon.mcore.checkpoint.checksums import checksum
 from mindspeed_muon.mcore.checkpoint.header import FORMAT_VERSION
 
-_LAYER_WISE = "--use-distributed-optimizer"
-OVERLAP = f"{_LAYER_WISE} --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 10000"
+LAYER_WISE = "--use-distributed-optimizer"
+OVERLAP = f"{LAYER_WISE} --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 10000"
 
 
 def make_trainer(flags: str) -> Trainer:
@@ -47,7 +47,7 @@ def overlap() -> str:
     """The yardstick is replicated training, which communicates through Megatron's code alone."""
     moves, faults = {}, []
     modes = {mode: f"{OVERLAP} --muon-grad-sync {mode}" for mode in CHOICES["grad_sync"]}
-    for name, flags in {"replicated": "", "layer-wise": _LAYER_WISE, **modes}.items():
+    for name, flags in {"replicated": "", "layer-wise": LAYER_WISE, **modes}.items():
         trainer = make_trainer(f"{flags} --muon-fp32-matmul-prec highest")
         start = _weights(trainer)
         for _ in range(3):

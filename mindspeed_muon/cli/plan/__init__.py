@@ -48,10 +48,18 @@ def _report(args: Namespace, ranks: list[RankCosts], unused: list[str]) -> str:
         units.table([("rank", *columns), *rows]),
         "\nThe most on any rank:",
         units.table([("", *columns), *((label, *_cells(ranks, design)) for design, label in _DESIGNS.items())]),
+        "\nState on the fullest rank, by the flags that save memory:",
+        units.table([("", "device", "host"), *_memory_rows(ranks)]),
     ]
     if unused:
         lines.append(f"\nNot used for these figures: {' '.join(unused)}")
     return "\n".join(lines)
+
+
+def _memory_rows(ranks: list[RankCosts]) -> list[tuple[str, ...]]:
+    ways = {flags: [rank.memory[flags] for rank in ranks] for flags in ranks[0].memory}
+    ways["as launched"] = [(rank.muon.state_bytes, rank.muon.host_bytes) for rank in ranks]
+    return [(flags, *(units.size(max(side)) for side in zip(*sizes, strict=True))) for flags, sizes in ways.items()]
 
 
 def _name(ranks: list[int]) -> str:
@@ -61,5 +69,5 @@ def _name(ranks: list[int]) -> str:
 
 
 def _cells(ranks: list[RankCosts], design: str) -> tuple[str, ...]:
-    state, flops, sent, collectives = map(max, zip(*(asdict(getattr(r, design)).values() for r in ranks), strict=True))
+    state, flops, sent, collectives, _ = map(max, zip(*(vars(getattr(r, design)).values() for r in ranks), strict=True))
     return units.size(state), units.flops(flops), units.size(sent), f"{collectives:,}"

@@ -28,13 +28,18 @@ _NOT_MODELLED = (
     "--tp-2d",
     "--lora-",
 )
+_MEMORY_SWITCHES = (
+    "reuse-fp32-param",
+    "swap-optimizer",
+    "o2-optimizer",
+    "optimizer-cpu-offload",
+    "use-precision-aware-optimizer",
+)
 _REFUSED_BY_MUON = (
     "fp16",
     "use-custom-fsdp",
     "use-torch-fsdp2",
     "fp8-param-gather",
-    "optimizer-cpu-offload",
-    "use-precision-aware-optimizer",
     "ddp-pad-buckets-for-high-nccl-busbw",
     "use-legacy-models",
 )
@@ -66,6 +71,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     switches = ("multi-latent-attention", "moe-grouped-gemm", "moe-use-legacy-grouped-gemm", "no-position-embedding")
     for name in (*switches, "use-rotary-position-embeddings", "log-num-zeros-in-grad", *_REFUSED_BY_MUON):
         group.add_argument(f"--{name}", action="store_true")
+    for name in _MEMORY_SWITCHES:
+        group.add_argument(f"--{name}", action="store_true")
+    for name in ("main-params", "main-grads", "exp-avg", "exp-avg-sq"):
+        group.add_argument(f"--{name}-dtype", default="fp32")
+    group.add_argument("--optimizer-offload-fraction", type=float, default=1.0)
     group.add_argument("--moe-layer-freq", type=_layer_pattern, default=1)
     group.add_argument("--transformer-impl", choices=["local", "transformer_engine"], default="transformer_engine")
     group.add_argument("--tokenizer-type")
@@ -122,6 +132,7 @@ def complete(args: Namespace) -> MuonConfig:
         raise ValueError("--muon-exclude and --muon-include go by names, which the plan does not model; remove them")
     if args.optimizer in ("adam", "sgd"):
         args.optimizer = "muon"
+    args.grad_reduce_in_bf16 |= args.main_grads_dtype == "bf16"
     feature = MuonOptimizerFeature()
     feature.post_validate_args(args)
     feature.check_flags(args)

@@ -7,16 +7,15 @@ from argparse import Namespace
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
 
 from mindspeed_muon.cli.plan.buckets import Bucket, buckets
 from mindspeed_muon.cli.plan.shapes import Shapes
 from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.core.memory import Held, choices, planned_bytes
 from mindspeed_muon.core.plan.balance import DENSE, EXPERT, Replicas
 from mindspeed_muon.core.plan.batching import Method, Round
 from mindspeed_muon.core.plan.matrix_owners import deal_matrices
 from mindspeed_muon.core.plan.ownership import plan_ownership
-from mindspeed_muon.core.plan.records import Record
 from mindspeed_muon.core.plan.schedule import Message, gradient_messages, sent_bytes, weight_messages
 from mindspeed_muon.core.plan.slices import equal_slices
 from mindspeed_muon.core.plan.storage import WEIGHT_ALIGNMENT, BufferLayout, Storage
@@ -30,6 +29,7 @@ class Costs:
     flops: int = 0
     sent_bytes: int = 0
     collectives: int = 0
+    host_bytes: int = 0
 
     def __add__(self, other: "Costs") -> "Costs":
         return Costs(*map(sum, zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -43,6 +43,7 @@ class RankCosts:
     muon_reduce: Costs
     muon_all_reduce: Costs
     adamw: Costs
+    memory: dict[str, tuple[int, int]]  # for each way to keep the state: its bytes on the device and on the host
 
 
 _Table = list[list[Costs]]  # of the dense or the expert parameters: by data-parallel rank, then tensor-parallel rank
@@ -52,7 +53,7 @@ def rank_costs(args: Namespace, config: MuonConfig) -> list[RankCosts]:
     statistics = _traffic([Message("all_reduce", 1)], args.world_size, 4)[0]  # the norm
     if args.log_num_zeros_in_grad:
         statistics += _traffic([Message("all_reduce", 1)], args.world_size, 8)[0]
-    ranks = list[RankCosts]()
+    ranks, ways = list[RankCosts](), choices(config, args.bf16)
     for number in range(args.pipeline_model_parallel_size):
         stage = _Stage(args, config, number)
         modes = stage.with_owners()
@@ -63,7 +64,14 @@ def rank_costs(args: Namespace, config: MuonConfig) -> list[RankCosts]:
                 sum((table[dp % len(table)][tp] for table, (dp, tp) in zip(tables, places, strict=True)), statistics)
                 for tables in (modes[config.grad_sync], *modes.values(), adamw)
             ]
-            ranks.append(RankCosts(len(ranks), *totals))
+            dp_ranks = tuple(dp for dp, _ in places)
+            states = [stage.state(dp_ranks, sliced, config) for sliced in (config.is_sliced, config.layer_wise)]
+            states += [stage.state(dp_ranks, False, config)] * 2
+            muons = [
+                total + Costs(device, host_bytes=host) for total, (device, host) in zip(totals, states, strict=False)
+            ]
+            memory = {flags: stage.state(dp_ranks, config.is_sliced, way) for flags, way in ways.items()}
+            ranks.append(RankCosts(len(ranks), *muons, totals[-1], memory))  # type: ignore[call-arg, arg-type]
     return ranks
 
 
@@ -76,6 +84,8 @@ class _Stage:
         self._scalar_rule = scalar_rule(config, args.device)
         self._master_bytes, self._weight_bytes = (4, 2) if args.bf16 else (0, 4)
         self._gradient_bytes = 2 if args.bf16 and args.grad_reduce_in_bf16 else 4
+        self._held: dict[bool, list[list[list[Held]]]] = {False: [], True: []}  # by slicing, side and rank
+        self._states: dict[object, tuple[int, int]] = {}
         # Megatron numbers a stage's ranks TP first, then CP and DP; and for experts expert-TP, EP, expert-DP.
         size = args.world_size // args.pipeline_model_parallel_size
         strides = self._tp_sizes[DENSE], self._tp_sizes[EXPERT] * args.expert_model_parallel_size
@@ -84,6 +94,19 @@ class _Stage:
             [(rank // stride, rank % tp) for stride, tp in zip(strides, self._tp_sizes, strict=True)]
             for rank in range(size)
         ]
+
+    def state(self, dp_ranks: Sequence[int], sliced: bool, config: MuonConfig) -> tuple[int, int]:
+        """Bytes on the device and on the host, for a rank with these dense and expert data-parallel ranks."""
+        sides = self._held[sliced]
+        places = tuple(rank % len(side) for rank, side in zip(dp_ranks, sides, strict=True))
+        if (key := (places, sliced, config)) not in self._states:
+            shards = [held for place, side in zip(places, sides, strict=True) for held in side[place]]
+            self._states[key] = planned_bytes(config, shards)
+        return self._states[key]
+
+    def _shard(self, index: int, size: int) -> Held:
+        record = self._records[index]
+        return Held(self._rules[record.expert] if record.blocks else self._scalar_rule, record, size, self._args.bf16)
 
     def _buckets(self, side: int, ranks: int = 0) -> list[Bucket]:
         return list(buckets(self._args, self._number, self._chunks, side, ranks))
@@ -96,14 +119,12 @@ class _Stage:
         modes: dict[str, list[_Table]] = {"reduce": [], "all-reduce": []}
         for side, ranks in enumerate(self._dp_sizes):
             members = [list(bucket.starts) for bucket in self._buckets(side)]
-            owned: dict[int, list[tuple[Record, int]]] = defaultdict(list)
+            owned: list[list[Held]] = [[] for _ in range(replicas.size(side))]
             for index in (index for bucket in members for index in bucket):
                 for shard in plan[index]:
-                    owned[shard.rank].append((self._records[index], shard.size))
-            local = [
-                self._local(side, owned[rank], self._rules[side].batcher.rounds([r for r, _ in owned[rank]]))
-                for rank in range(replicas.size(side))
-            ]
+                    owned[shard.rank].append(self._shard(index, shard.size))
+            self._held[False].append(owned)
+            local = [self._local(side, self._rules[side].batcher.rounds([h.record for h in own])) for own in owned]
             plans = [[plan[index] for index in bucket] for bucket in members]
             weights = [
                 m for p in plans if layer_wise for m in weight_messages(BufferLayout.by_owner(p, WEIGHT_ALIGNMENT))
@@ -152,8 +173,9 @@ class _Stage:
                 for task in round_:
                     tasks[task.owner].append(task.batches)
             muon.append([])
+            self._held[True].append([[self._shard(*item) for item in own.items()] for own in held])
             for rank in range(ranks):
-                local = self._local(side, [(records[index], size) for index, size in held[rank].items()], tasks[rank])
+                local = self._local(side, tasks[rank])
                 muon[side].append([own + hosts[side] + Costs(0, 0, sent[rank], calls) for own in local])
             states = [Costs(sum(own.values()) * (self._master_bytes + 8)) for own in held]
             adamw.append([[state + hosts[side]] * batcher.tp_size for state in states])
@@ -167,19 +189,16 @@ class _Stage:
             tables.append([[Costs(sum(sizes) * (self._master_bytes + 8)) + sent] * self._tp_sizes[side]])
         return tables
 
-    def _local(self, side: int, held: Sequence[tuple[Record, int]], rounds: Sequence[Round]) -> list[Costs]:
-        """State, Newton-Schulz and its traffic, for each tensor-parallel rank."""
-        rule, state = self._rules[side], 0
-        for record, numel in held:
-            shapes = (rule if record.blocks else self._scalar_rule).moment_shapes(record, [numel])
-            state += numel * self._master_bytes + 4 * sum(map(prod, shapes.values()))
+    def _local(self, side: int, rounds: Sequence[Round]) -> list[Costs]:
+        """Newton-Schulz and its traffic, for each tensor-parallel rank."""
+        rule = self._rules[side]
         flops = [0] * rule.batcher.tp_size
         for batches in rounds:
             for turn, batch in enumerate(batches):
                 for rank in [turn] if batch.kind.method is Method.EXCHANGE else range(len(flops)):
                     flops[rank] += batch.size * rule.batcher.flops(batch.kind)
         traffic = _traffic([message for batches in rounds for message in rule.messages(batches)], len(flops), 4)
-        return [Costs(state, own) + sent for own, sent in zip(flops, traffic, strict=True)]
+        return [Costs(flops=own) + sent for own, sent in zip(flops, traffic, strict=True)]
 
 
 def _traffic(messages: list[Message], ranks: int, element_bytes: int) -> list[Costs]:

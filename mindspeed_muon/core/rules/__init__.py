@@ -37,4 +37,8 @@ def matrix_rule(config: MuonConfig, device_type: str, tp_size: int = 1) -> Muon:
 def scalar_rule(config: MuonConfig, device_type: str, adam: ElementwiseRule | None = None) -> ElementwiseRule:
     """`adam` stands in for our own AdamW, as a host's fused one does."""
     elements = max(1, scratch_bytes(device_type, config.scratch_mb) // 4)
+    if config.saves_memory:  # three tensors are open, twice over. A cut at a multiple of 64 changes no rounding
+        elements = max(1, elements // 8 // 64) * 64
+        if adam:
+            adam.portion_elements = elements
     return Lion(elements) if config.scalar_optimizer == "lion" else adam or AdamW(max(1, elements // 4))
