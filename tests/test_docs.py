@@ -64,7 +64,7 @@ def _execute(code):
 def test_the_optimizer_examples_run(tmp_path):
     pytest.importorskip("transformers")
     *single, distributed = examples("optimizers.md")
-    assert all(map(_execute, single))
+    assert all(map(_execute, single + examples("memory.md")))
     (tmp_path / "example.py").write_text(distributed)
     status, output = execute(
         [sys.executable, ROOT / "tests/host/start.py", 2, "", tmp_path / "example.py"], cwd=tmp_path

@@ -78,12 +78,11 @@ def keep(config: MuonConfig, shards: Sequence[Held], device: torch.device) -> tu
 
 
 def _at_least(sizes: Sequence[int], wanted: float) -> set[int]:
-    """The largest that fit, and then the smallest of the rest."""
-    chosen, rest = set(), []
+    """All but those that can be spared, of which the largest go first."""
+    chosen, surplus = set(), sum(sizes) - wanted
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
-        if 0 < sizes[index] <= wanted:
+        if sizes[index] <= surplus:
+            surplus -= sizes[index]
+        else:
             chosen.add(index)
-            wanted -= sizes[index]
-        elif sizes[index]:
-            rest.append(index)
-    return chosen | set(rest[-1:] if wanted > 0 else ())
+    return chosen

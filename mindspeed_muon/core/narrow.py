@@ -11,10 +11,9 @@ _GOLDEN_STEP = 40503  # 2**16 over the golden ratio: its multiples spread most e
 
 
 def add_remainders(weights: Tensor, remainders: Tensor) -> None:
-    """From widened bf16 weights to their masters. The int16 `remainders` are scratch."""
+    """From widened bf16 weights to their masters."""
     # Below a weight that something else has set to zero, the bits would wrap round to a NaN.
-    remainders.masked_fill_((weights == 0) & (remainders < 0), 0)
-    weights.view(torch.int32).add_(remainders)
+    weights.view(torch.int32).add_(torch.where(weights == 0, remainders.clamp(min=0), remainders))
 
 
 def take_remainders(masters: Tensor) -> Tensor:

@@ -174,10 +174,10 @@ def _widened(
         return [piece.view(part.shape) for piece, part in zip(flat.split(sizes), parts, strict=True)]
 
     leading = weights if are_remainders else parts
-    wide = cut(flat := parts[0].new_empty(sum(sizes), dtype=states[0].dtype))
+    wide = cut(flat := torch.empty(sum(sizes), dtype=states[0].dtype, device=parts[0].device))
     torch._foreach_copy_(wide, leading)
     if are_remainders:
-        torch._foreach_copy_(cut(remainders := parts[0].new_empty(len(flat))), parts)
+        torch._foreach_copy_(cut(remainders := torch.empty(len(flat), dtype=torch.int16, device=flat.device)), parts)
         narrow.add_remainders(flat, remainders)
         del remainders
     yield wide

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+_MOST_WIDENED = 2**26  # elements of a 16-bit gradient, at once
 
 
 def global_norms(
@@ -22,10 +23,12 @@ def global_norms(
 def _sum_of_squares(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     if not tensors:
         return torch.zeros(1, device=device)
-    widening: dict[str, Any] = (
-        {"dtype": torch.float32} if any(tensor.dtype != torch.float32 for tensor in tensors) else {}
-    )
-    return torch.stack(torch._foreach_norm(list(tensors), **widening)).square_().sum(0, keepdim=True)
+    parts = [p for t in tensors for p in (t.reshape(-1).split(_MOST_WIDENED) if t.numel() > _MOST_WIDENED else [t])]
+    if all(part.dtype == torch.float32 for part in parts):
+        norms = list(torch._foreach_norm(parts))
+    else:  # through the same kernel, so that the norm does not depend on when the gradients are widened
+        norms = [torch._foreach_norm([part.float()])[0] for part in parts]
+    return torch.stack(norms).square_().sum(0, keepdim=True)
 
 
 def global_zero_count(counted: Sequence[Tensor], device: torch.device) -> int:

@@ -14,13 +14,13 @@ from mindspeed_muon.hosts.settings import config_from, is_selected
 def register(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
     patch_manager.register_patch("megatron.core.optimizer.get_megatron_optimizer", factory_wrapper)
     patch_manager.register_patch(
-        "megatron.core.optimizer.optimizer_config.OptimizerConfig.__post_init__", post_init_wrapper
-    )
-    patch_manager.register_patch(
         "megatron.core.optimizer.muon.get_megatron_muon_optimizer",
         get_megatron_muon_optimizer,
         force_patch=True,
         create_dummy=True,
+    )
+    patch_manager.register_patch(
+        "megatron.core.optimizer.optimizer_config.OptimizerConfig.__post_init__", post_init_wrapper
     )
 
 

@@ -18,6 +18,7 @@ from tests.host.llm_launching import (
     saved_weights,
     train,
 )
+from tests.host.test_llm_models import SCHEDULES
 
 pytestmark = needs_mindspeed_llm
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -53,6 +54,30 @@ def test_a_step_on_slices_is_the_step_on_whole_parameters(tmp_path, script):
     log = train(2, f"{flags} {OVERLAP} --ddp-bucket-size 1 --save {tmp_path}/slices")
     assert "gradients by reduce-scatter" in log.text
     torch.testing.assert_close(saved_weights(tmp_path / "slices", 1), saved_weights(tmp_path / "whole", 1))
+
+
+@pytest.mark.parametrize(
+    "script", ["pretrain_deepseek3_671b_4k_A3_ptd", "pretrain_qwen3_30b_a3b_4K_ptd", "tune_qwen3_8b_4K_lora_ptd"]
+)
+def test_torch_dist_resumes_latent_attention_experts_and_adapters(tmp_path, script):
+    flags = f"{example(script)} {MUON} {OVERLAP} --ckpt-format torch_dist --train-iters 4"
+    whole = train(2, f"{flags} --save {tmp_path}")
+    resuming = f"{flags} --load {tmp_path} --ckpt-step 2"
+    assert train(2, resuming).losses == whole.losses[2:]
+    assert train(1, resuming).losses == pytest.approx(whole.losses[2:], abs=2e-2)
+
+
+def test_deepseek_v3s_schedules_with_qk_clip_on_separate_disks_resume_exactly(tmp_path):
+    script = example("pretrain_deepseek3_671b_4k_A3_ptd", without="overlap-grad-reduce overlap-param-gather")
+    flags = f"{script} {MUON} {SCHEDULES['both'][1]} --qk-clip --qk-clip-threshold 0.01 --train-iters 4"
+    whole = train(4, f"{flags} --save {tmp_path}/whole")
+    nodes = on_own_disks(tmp_path).replace("os.environ['RANK']", "str(int(os.environ['RANK']) // 2)")
+    first = train(4, f"{flags} {LOCAL} --exit-interval 2", nodes)
+    assert first.losses + train(4, f"{flags} {LOCAL}", nodes).losses == whole.losses
+    assert_same_weights(
+        saved_weights(tmp_path / "0/run", 4) | saved_weights(tmp_path / "1/run", 4),
+        saved_weights(tmp_path / "whole", 4),
+    )
 
 
 KILLED_AT_THE_TRACKER = """
@@ -175,3 +200,7 @@ def test_lora_starts_from_hugging_face_weights_and_resumes_from_its_adapters_alo
     resuming = flags.replace("--finetune --no-load-optim --no-load-rng", f"--lora-load {tmp_path}/adapters")
     assert train(2, f"{resuming} --save {tmp_path}/resumed").losses == first.losses[2:]
     assert_same_weights(saved_weights(tmp_path / "resumed"), whole)
+    assert f"{tmp_path}/adapters has Muon's state, which --no-load" in train(2, f"{resuming} --no-load-optim").text
+    next((tmp_path / "adapters").glob("*/*/muon_rank_00001.pt")).unlink()
+    refused = launch(2, resuming)
+    assert refused.status != 0 and not refused.losses and "muon_rank_00001.pt is missing" in refused.text

@@ -139,3 +139,14 @@ def test_the_masters_of_the_hosts_layer_wise_muon_load_once_it_saves_them_by_par
     assert_ends_as(resumed, {"params norm": theirs.values("params norm")}, 3e-3)
     run(f"{flags} --save {tmp_path}/buckets --save-interval 9", native=True)
     assert "--dist-ckpt-optim-fully-reshardable, or" in run(f"{flags} --load {tmp_path}/buckets").text
+
+
+def test_megatrons_memory_flags_become_ours_and_resume_the_yardstick(run, tmp_path):
+    theirs = """--use-precision-aware-optimizer --exp-avg-dtype fp16 --exp-avg-sq-dtype fp16 --main-params-dtype fp16
+        --optimizer-cpu-offload --optimizer-offload-fraction 0.5 --overlap-cpu-optimizer-d2h-h2d"""
+    begin = f"--load {RELEASED}/v1/pretrain_gpt/tp-torch_dist --no-load-rng --save {tmp_path}/runs --save-interval 2"
+    log = run(f"{PRETRAINED['tp']} {OVERLAP} {theirs} {begin}")
+    assert_ends_as(log, {k: v for k, v in expected_log("v1", "tp").items() if "norm" in k}, tolerance("tp"))
+    (line,) = re.findall("mindspeed_muon: --optimizer-cpu-offload becomes (.*)", log.text)
+    assert line.startswith("--muon-offload --muon-offload-fraction 0.5; --use-precision-aware-optimizer becomes")
+    assert "--muon-master-remainders --muon-state-dtype bf16;" in line and "in host memory" in log.text

@@ -23,6 +23,7 @@ SCENARIOS = [
     (f"{tp(2, 'distributed')} --muon-nesterov --muon-scalar-optimizer lion --muon-grad-sync all-reduce", GROUPED),
     (f"{tp(2)} --muon-variant normuon --muon-cautious-wd --grad-reduce-in-bf16 --qk-clip", {}),
     (f"{tp(2, 'distributed')} --muon-variant adamuon --muon-split-glu --muon-split-per-head", {}),
+    ("--muon-master-remainders --muon-state-dtype bf16 --muon-offload --grad-reduce-in-bf16", {}),
 ]
 
 
@@ -74,7 +75,7 @@ def documented():
 def test_a_step_uses_only_the_listed_operators_and_dtypes(ranks, flags, config):
     for seen in ranks(4, _operators_of_a_step, flags, config, count_zeros=True):
         assert ("bmm", "fp16") in seen
-        assert not sorted(seen.keys() - documented())
+        assert not (unlisted := sorted(seen.keys() - documented())), str(unlisted)
 
 
 @pytest.mark.parametrize(("flags", "config"), SCENARIOS)

@@ -210,7 +210,7 @@ def _alive(flags):
 )
 def test_the_plan_gives_the_bytes_that_are_alive_in_a_run(ranks, capsys, flags, per_element):
     # Lion has one moment, as Muon has, so every element of this model costs the same.
-    flags = f"--bf16 {LLAMA} {LAYER_WISE} {LION} --grad-reduce-in-bf16 {flags}"
+    flags = f"--bf16 {LLAMA} {LAYER_WISE} {LION} --grad-reduce-in-bf16 --num-layers 6 {flags}"
     planned = plan(capsys, f"{runs.BASE} {flags} --world-size 2 --device cpu --vocab-size 256".split())["ranks"]
     for rank, (device, host, blocks) in zip(planned, ranks(2, _alive, flags + " --clip-grad 0"), strict=True):
         gradients = rank["memory"]["none"][0] // 2 * (per_element == 8)  # only the plain step widens them

@@ -294,3 +294,41 @@ def test_patches_are_registered_for_muon_only(optimizer):
         "megatron.core.optimizer.muon.get_megatron_muon_optimizer",
     ]
     assert manager.targets[:2] == (factories if "muon" in str(optimizer) else [])
+
+
+PRECISION_AWARE = {"use_precision_aware_optimizer": True, "bf16": True}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"reuse_fp32_param": True, "bf16": True}, {"master_remainders": True}),
+        ({"swap_optimizer": True, "o2_optimizer": True}, {"offload": True, "state_dtype": "bf16"}),
+        (PRECISION_AWARE, {"master_remainders": True}),
+        ({**PRECISION_AWARE, "bf16": False, "exp_avg_sq_dtype": "fp16"}, {"state_dtype": "bf16-second"}),
+        ({**PRECISION_AWARE, "optimizer_cpu_offload": True}, {"offload": True}),
+        ({**PRECISION_AWARE, "optimizer_cpu_offload": True, "optimizer_offload_fraction": 0}, {}),
+    ],
+)
+def test_the_hosts_memory_flags_become_ours_in_one_line_and_are_switched_off(capsys, theirs, ours):
+    args = validated("--optimizer muon", **theirs)
+    assert config_from(args) == MuonConfig(**ours)
+    (line,) = capsys.readouterr().out.splitlines()
+    for name in (name for name, value in theirs.items() if value is True and name != "bf16"):
+        assert f"--{name.replace('_', '-')} " in line and not getattr(args, name)
+
+
+@pytest.mark.parametrize(
+    ("flags", "theirs", "message"),
+    [
+        ("--muon-master-remainders", {"bf16": False}, "completes bf16 weights"),
+        ("--muon-offload-fraction 0.5", {}, "no effect without --muon-offload"),
+        ("--muon-state-dtype bf16-first", {"o2_optimizer": True}, "--o2-optimizer stands for"),
+        ("", {**PRECISION_AWARE, "exp_avg_dtype": "fp8"}, "--exp-avg-dtype fp8"),
+        ("", {"exp_avg_dtype": "bf16"}, "needs --use-precision-aware-optimizer"),
+        ("", {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 2}, "--optimizer-offload-fraction"),
+    ],
+)
+def test_a_memory_setting_that_cannot_be_honoured_is_refused_by_name(flags, theirs, message):
+    with pytest.raises(ValueError, match=message):
+        validated(f"--optimizer muon {flags}", **theirs)
