@@ -9,7 +9,9 @@ import torch
 
 from mindspeed_muon.config import MuonConfig, destination, flag
 from mindspeed_muon.core.device import setting
+from mindspeed_muon.hosts import releases
 
+_VALIDATES_LATE = 21
 _MINDSPEEDS: dict[str, dict[str, Any]] = {
     "reuse_fp32_param": {"master_remainders": True},
     "swap_optimizer": {"offload": True},
@@ -86,18 +88,23 @@ def hide_from_mindspeed(early_args: Any) -> bool:
     return bool(found)
 
 
-def post_init_wrapper(host_check: Callable[[Any], None]) -> Callable[[Any], None]:
+def config_check() -> str:
+    method = "validate" if releases.imported() >= _VALIDATES_LATE else "__post_init__"
+    return f"megatron.core.optimizer.optimizer_config.OptimizerConfig.{method}"
+
+
+def config_check_wrapper(host_check: Callable[[Any], None]) -> Callable[[Any], None]:
     """An OptimizerConfig allows these flags only for Transformer Engine's Adam."""
 
     @wraps(host_check)
-    def __post_init__(config: Any) -> None:
+    def check(config: Any) -> None:
         with ExitStack() as hidden:
             if config.optimizer in ("muon", "dist_muon"):
                 for name in (*_MEGATRONS, *_DTYPES, "main_grads_dtype"):
                     hidden.enter_context(setting(config, name, False if name in _MEGATRONS else torch.float32))
             host_check(config)
 
-    return __post_init__
+    return check
 
 
 def _is_16_bit(source: object, name: str) -> bool:

@@ -7,7 +7,7 @@ from functools import wraps
 from typing import Any
 
 from mindspeed_muon import hosts
-from mindspeed_muon.hosts.memory_flags import post_init_wrapper
+from mindspeed_muon.hosts import memory_flags
 from mindspeed_muon.hosts.settings import config_from, is_selected
 
 
@@ -19,9 +19,7 @@ def register(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
         force_patch=True,
         create_dummy=True,
     )
-    patch_manager.register_patch(
-        "megatron.core.optimizer.optimizer_config.OptimizerConfig.__post_init__", post_init_wrapper
-    )
+    patch_manager.register_patch(memory_flags.config_check(), memory_flags.config_check_wrapper)
 
 
 def muon_factory(host_factory: Callable[..., Any], current_args: Callable[[], object]) -> Callable[..., Any]:

@@ -57,10 +57,21 @@ def test_a_step_on_slices_is_the_step_on_whole_parameters(tmp_path, script):
 
 
 @pytest.mark.parametrize(
-    "script", ["pretrain_deepseek3_671b_4k_A3_ptd", "pretrain_qwen3_30b_a3b_4K_ptd", "tune_qwen3_8b_4K_lora_ptd"]
+    ("script", "error"),
+    [
+        ("pretrain_deepseek3_671b_4k_A3_ptd", "Invalid access pattern"),
+        ("tune_qwen3_8b_4K_lora_ptd", "sharded_state_dict"),
+    ],
 )
-def test_torch_dist_resumes_latent_attention_experts_and_adapters(tmp_path, script):
-    flags = f"{example(script)} {MUON} {OVERLAP} --ckpt-format torch_dist --train-iters 4"
+def test_the_host_itself_cannot_save_dense_first_layers_or_adapters_in_torch_dist(tmp_path, script, error):
+    log = launch(1, f"{example(script)} --ckpt-format torch_dist --save {tmp_path}", set_up="")
+    assert log.status != 0 and error in log.text, log.text[-2000:]
+
+
+@pytest.mark.parametrize("script", ["pretrain_deepseek3_671b_4k_A3_ptd", "pretrain_qwen3_30b_a3b_4K_ptd"])
+def test_torch_dist_resumes_latent_attention_and_experts(tmp_path, script):
+    model = example(script, without="first-k-dense-replace")
+    flags = f"{model} {MUON} {OVERLAP} --ckpt-format torch_dist --train-iters 4"
     whole = train(2, f"{flags} --save {tmp_path}")
     resuming = f"{flags} --load {tmp_path} --ckpt-step 2"
     assert train(2, resuming).losses == whole.losses[2:]
