@@ -106,8 +106,12 @@ class MuonConfig:
     ns_algorithm: str = _tuning(
         "auto", one_of("auto", "standard", "gram"), "Form of the iteration; auto chooses for each shape and device."
     )
-    use_syrk: bool = _tuning(
-        False, SWITCH, "Compute symmetric products with a Triton kernel (CUDA only; not yet timed on a GPU)."
+    use_syrk: bool = _tuning(False, SWITCH, "Compute symmetric products with a Triton kernel (CUDA only).")
+    fused_kernels: bool = _tuning(
+        False, SWITCH, "Triton kernels for the passes around Newton-Schulz, and for QK-clip's maximum (CUDA only)."
+    )
+    panel_rows: int | None = _tuning(
+        None, integer_from(16), "Least rows in a panel of a symmetric product (1024 on an accelerator, 96 on a CPU)."
     )
     scratch_mb: float | None = _tuning(
         None, _MEBIBYTES, "Cap on the temporary memory of a step, in MiB (default 1024 on an accelerator, 16 on a CPU)."
@@ -182,6 +186,7 @@ class MuonConfig:
             ),
             "with --muon-match-adamw-rms, which sets the scale": (self.match_adamw_rms, "scale_mode"),
             "with --muon-split-per-head, which splits further": (self.split_per_head, "split_qkv"),
+            "with --muon-use-syrk, which needs no panels": (self.use_syrk, "panel_rows"),
             "without --muon-offload": (not self.offload, "offload_fraction"),
             "without --qk-clip": (not self.qk_clip, "qk_clip_threshold", "qk_clip_alpha", "qk_clip_interval"),
         }

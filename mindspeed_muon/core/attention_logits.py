@@ -5,6 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mindspeed_muon.core import kernels
+from mindspeed_muon.core.device import traits
+
 
 class Packing(NamedTuple):
     """Several sequences in one row of tokens: where each starts, and how long it is without its padding."""
@@ -15,7 +18,12 @@ class Packing(NamedTuple):
 
 @torch.no_grad()
 def largest_logits(
-    query: Tensor, key: Tensor, scratch_bytes: int, window: int | None = None, packing: Packing | None = None
+    query: Tensor,
+    key: Tensor,
+    scratch_bytes: int,
+    window: int | None = None,
+    packing: Packing | None = None,
+    fused: bool = False,
 ) -> Tensor:
     """For [tokens, batch, heads, size], the unscaled maximum of each head under the causal mask.
 
@@ -23,10 +31,12 @@ def largest_logits(
     """
     tokens, batch, heads, size = query.shape
     groups = key.shape[2]
-    # Never the whole sequence, and two fp32 tiles of scores fit in the scratch.
+    # Never the whole sequence, and two tiles of scores fit in the scratch.
     tile = max(1, min(-(-tokens // 4), int((scratch_bytes / (8 * batch * heads)) ** 0.5)))
     positions = torch.arange(tokens, device=query.device)
     earliest = _earliest_visible(positions, window, packing)
+    if fused:
+        return kernels.largest_logits(query, key, earliest)
     keys = key.permute(1, 2, 0, 3).flatten(0, 1)  # [batch * groups, tokens, size]
     largest = torch.full((heads,), -torch.inf, device=query.device)
     for start in range(0, tokens, tile):
@@ -39,7 +49,8 @@ def largest_logits(
             if first == start or window is not None or packing is not None:
                 hidden = (positions[columns] > positions[rows, None]) | (positions[columns] < earliest[rows, None])
                 scores.masked_fill_(hidden, -torch.inf)
-            largest = torch.maximum(largest, scores.float().amax((0, 2, 3)))  # Ascend documents no bf16 amax
+            by_row = scores.amax(3) if traits(scores.device.type).has_bf16_amax else scores.max(3).values
+            largest = torch.maximum(largest, by_row.float().amax((0, 2)))
     return largest
 
 

@@ -19,15 +19,20 @@ class Traits:
     fast_16_bit: bool
     panel_rows: int  # a symmetric product is cut into panels of at least this many rows
     scratch_mb: float
+    panels_in_place: bool = True
+    has_bf16_amax: bool = True
     rounds_once: bool = True  # whether baddbmm adds before it rounds, which the Gram form needs in 16 bits
 
 
 TRAITS = {
     # A CPU wants its batch in cache; an accelerator wants few, large kernels.
-    "cpu": Traits(backend="gloo", fast_16_bit=False, panel_rows=96, scratch_mb=16),
-    "cuda": Traits(backend="nccl", fast_16_bit=True, panel_rows=256, scratch_mb=1024),
-    "npu": Traits(backend="hccl", fast_16_bit=True, panel_rows=256, scratch_mb=1024, rounds_once=False),
+    "cpu": Traits(backend="gloo", fast_16_bit=False, panel_rows=96, scratch_mb=16, panels_in_place=False),
+    "cuda": Traits(backend="nccl", fast_16_bit=True, panel_rows=1024, scratch_mb=1024),
+    "npu": Traits(
+        backend="hccl", fast_16_bit=True, panel_rows=1024, scratch_mb=1024, has_bf16_amax=False, rounds_once=False
+    ),
 }
+TRAITS["meta"] = TRAITS["cuda"]  # so that a step can be counted at full size anywhere
 
 
 def traits(device_type: str) -> Traits:
@@ -55,11 +60,11 @@ def fastest_layout(left: torch.Tensor, right: torch.Tensor) -> tuple[torch.Tenso
     return left, right
 
 
-def require_syrk(device_type: str) -> None:
+def require_triton(flag: str, device_type: str) -> None:
     if device_type != "cuda":
-        raise ValueError(f"--muon-use-syrk is a CUDA kernel, and this is a {device_type} run; remove it")
+        raise ValueError(f"{flag} selects a CUDA kernel, and this is a {device_type} run; remove it")
     if importlib.util.find_spec("triton") is None:
-        raise ValueError("--muon-use-syrk needs Triton; pip install triton, or remove it")
+        raise ValueError(f"{flag} needs Triton; pip install triton, or remove it")
 
 
 def streams(device_type: str) -> Any:

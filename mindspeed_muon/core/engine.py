@@ -11,7 +11,7 @@ from mindspeed_muon.core.exchange import RoundExchange
 from mindspeed_muon.core.plan.batching import Method
 from mindspeed_muon.core.plan.records import Record
 from mindspeed_muon.core.rules import ElementwiseRule, Muon, Rates, Rule
-from mindspeed_muon.core.state import MASTER, State, all_opened, opened
+from mindspeed_muon.core.state import MASTER, State, all_opened
 from mindspeed_muon.core.views import BatchViews, FlatViews, MatrixViews, Views
 
 Iteration = Callable[..., Tensor]  # as NewtonSchulz.__call__
@@ -68,8 +68,7 @@ class Engine:
 
             # 3. Each update is normalised, and applied to its masters.
             for batch, update in zip(batches, updates, strict=True):
-                rule.normalize(batch, update, self._records, states, rates, peers)
-                apply(rule, batch, states, update, rates)
+                rule.apply(batch, states, normalized(rule, batch, update, self._records, states, rates, peers), rates)
             del updates, update  # or two rounds' scratch would be held at once
 
 
@@ -80,9 +79,19 @@ def direction(
         return rule.direction(views, moments, _gradients(views, gradients, states), rates)
 
 
-def apply(rule: Muon, views: MatrixViews, states: Sequence[State], update: Tensor, rates: Rates) -> None:
-    with opened(states, MASTER, views) as masters:
-        rule.apply(views, masters, update, rates)
+def normalized(
+    rule: Muon,
+    views: BatchViews,
+    update: Tensor,
+    records: Sequence[Record],
+    states: Sequence[State],
+    rates: Rates,
+    peers: RoundExchange | None,
+) -> Tensor:
+    if rule.normalizes and views.ranges:
+        update = update.to(states[views.parameters[0]].dtype)
+        rule.normalize(views, update, records, states, rates, peers)
+    return update
 
 
 def _gradients(views: Views, gradients: Sequence[Tensor], states: Sequence[State]) -> list[Tensor]:
@@ -100,11 +109,10 @@ def _widened(gradient: Tensor, state: State) -> Tensor:
 def orthogonalize(
     batches: Sequence[BatchViews], stacks: list[Tensor], iteration: Iteration, peers: RoundExchange | None
 ) -> list[Tensor]:
-    """This rank's shard of the result for each stack of one round, in the stack's dtype. The stacks are scratch."""
+    """This rank's shard of the result for each stack of one round. The stacks are scratch."""
     kind, stack = batches[0].kind, stacks[0]
     if peers is None or kind.method is Method.SHARED:
-        result = iteration(stack, peers, kind.sharded_axis)
-        return [result if result.dtype == stack.dtype else stack.copy_(result)]
+        return [iteration(stack, peers, kind.sharded_axis)]
 
     # Both ways go in fp32, the only dtype that Ascend documents for all-to-all.
     shards = peers.all_to_all(stacks)

@@ -68,7 +68,7 @@ class Parcels:
 
     def __init__(self, pieces: Sequence[tuple[int, Piece]], group: dist.ProcessGroup, dtype: torch.dtype) -> None:
         """`pieces` pairs each with the rank at its other end, in an order that both ends share."""
-        self._dtype, self._starts, self._counts, self._size = dtype, {}, Counter[int](), 0
+        self.dtype, self._starts, self._counts, self._size = dtype, {}, Counter[int](), 0
         self._group = group
         # A rank sends itself one spare word, because some libraries refuse an empty buffer.
         for rank, piece in sorted([*pieces, (group.rank(), None)], key=lambda pair: pair[0]):
@@ -80,17 +80,24 @@ class Parcels:
         return torch.empty(self._size, dtype=torch.float32, device=device)
 
     def put(self, buffer: Tensor, pieces: Sequence[Piece], values: Sequence[Tensor], scaled: bool) -> None:
-        """Values of any size need to be `scaled` to fit 16 bits, which overwrites them."""
-        if scaled and self._dtype.itemsize < WORD:
+        """Values of any size need to be `scaled` to fit 16 bits."""
+        slots = self._values(buffer, pieces)
+        if scaled and self.dtype.itemsize < WORD:
             scales = torch.stack(torch._foreach_norm(list(values))).clamp(min=_LEAST_NORM).div_(_PACKED_NORM)
-            torch._foreach_mul_(list(values), scales.reciprocal().unbind())
-            torch._foreach_copy_(self._scales(buffer, pieces), scales.unbind())
-        torch._foreach_copy_(self._values(buffer, pieces), list(values))
+            torch._foreach_copy_(self._scales(buffer, pieces), scales.split(1))
+            for value, factor, slot in zip(values, scales.reciprocal().split(1), slots, strict=True):
+                torch.mul(value, factor, out=slot)
+        else:
+            torch._foreach_copy_(slots, list(values))
 
     def take(self, buffer: Tensor, pieces: Sequence[Piece], targets: Sequence[Tensor], scaled: bool) -> None:
-        torch._foreach_copy_(list(targets), self._values(buffer, pieces))
-        if scaled and self._dtype.itemsize < WORD:
-            torch._foreach_mul_(list(targets), self._scales(buffer, pieces))
+        values = self._values(buffer, pieces)
+        if scaled and self.dtype.itemsize < WORD:
+            # A scale has one axis, or torch would take it for a number and multiply in 16 bits.
+            for value, scale, target in zip(values, self._scales(buffer, pieces), targets, strict=True):
+                torch.mul(value, scale, out=target)
+        else:
+            torch._foreach_copy_(list(targets), values)
 
     def send(self, buffer: Tensor, to: "Parcels", its_buffer: Tensor) -> Pending:
         group = self._group
@@ -98,10 +105,10 @@ class Parcels:
         return Pending([dist.all_to_all_single(its_buffer, buffer, receives, sends, group=group, async_op=True)])
 
     def _scales(self, buffer: Tensor, pieces: Sequence[Piece]) -> list[Tensor]:
-        return [buffer[self._starts[piece]] for piece in pieces]
+        return [buffer.narrow(0, self._starts[piece], 1) for piece in pieces]
 
     def _values(self, buffer: Tensor, pieces: Sequence[Piece]) -> list[Tensor]:
-        values, per_word = buffer.view(self._dtype), WORD // self._dtype.itemsize
+        values, per_word = buffer.view(self.dtype), WORD // self.dtype.itemsize
         return [values.narrow(0, (self._starts[piece] + (per_word > 1)) * per_word, piece.size) for piece in pieces]
 
 

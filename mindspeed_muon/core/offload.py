@@ -12,7 +12,7 @@ from torch import Tensor
 from mindspeed_muon.core.device import streams
 
 _ALIGNMENT = 64  # bytes
-_LARGEST_SHARED_BLOCK = 2**30
+_LARGEST_SHARED_BLOCK = 2**34
 _SHORTEST_RUN = 2**13  # elements; a shorter copy takes less time than its launch
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_muon.core.device import fp32_products
-from mindspeed_muon.core.engine import Iteration, apply, direction, orthogonalize
+from mindspeed_muon.core.engine import Iteration, direction, normalized, orthogonalize
 from mindspeed_muon.core.exchange import Parcels, RoundExchange
 from mindspeed_muon.core.plan.batching import MatrixKind
 from mindspeed_muon.core.plan.records import Record
@@ -110,9 +110,9 @@ class SlicedEngine:
         if pending:
             pending.wait()
         for views in round_.leaving:
-            update = held.new_empty(sum(views.sizes))
+            update = torch.empty(sum(views.sizes), dtype=holder.dtype, device=held.device)
             holder.take(held, views.pieces, update.split(views.sizes), False)
-            apply(rule, views, states, update, rates)
+            rule.apply(views, states, update, rates)
 
     def _task(
         self,
@@ -140,13 +140,11 @@ class SlicedEngine:
             updates = orthogonalize([batch.views for batch in batches], stacks, iteration, peers)
         del stacks, stack
         for (views, here, arriving), update in zip(batches, updates, strict=True):
-            if views.ranges:
-                rule.normalize(views, update, self._records, states, rates, peers)
-            flat = update.reshape(-1)
+            flat = normalized(rule, views, update, self._records, states, rates, peers).reshape(-1)
             if arriving:
                 parcels.put(buffer, arriving, _places(flat, arriving), False)
             if here.pieces:
-                apply(rule, here, states, torch.cat(_places(flat, here.pieces)) if arriving else flat, rates)
+                rule.apply(here, states, torch.cat(_places(flat, here.pieces)) if arriving else flat, rates)
 
     @torch.no_grad()
     def share_matrix_moments(self, states: Sequence[State], from_owners: bool) -> None:

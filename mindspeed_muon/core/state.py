@@ -1,7 +1,7 @@
 """The only door to master weights and moments. How they are stored is known here, and nowhere else."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -141,14 +141,9 @@ def opened(
     """Parts of the masters or of one moment, to change in place at full precision. Weights follow their masters."""
     views = views or FlatViews(range(len(states)))
     chosen = [states[index] for index in views.parameters]
+    followers = [index for index, state in enumerate(chosen) if name == MASTER and state.master is not None]
     with ExitStack() as stack:
-        parts = stack.enter_context(_parts([state._stored(name) for state in chosen], views))
-        weights, followers = parts, [i for i, s in enumerate(chosen) if name == MASTER and s.master is not None]
-        if followers:
-            weights = stack.enter_context(_parts([state.weight for state in chosen], views))
-        if homes := {index: home for index, state in enumerate(chosen) if (home := state.keeping.home(name))}:
-            (home,) = set(homes.values())
-            parts = _with(parts, list(homes), stack.enter_context(home.on_device([parts[i] for i in homes], changes)))
+        parts, weights = stack.enter_context(_on_device(chosen, name, views, changes))
         if short := [index for index, state in enumerate(chosen) if parts[index].dtype != state.dtype]:
             own = [chosen[i] for i in short], [parts[i] for i in short], [weights[i] for i in short]
             parts = _with(parts, short, stack.enter_context(_widened(name, *own, changes)))
@@ -161,6 +156,26 @@ def opened(
 def all_opened(states: Sequence[State], names: Sequence[str], views: Views) -> Iterator[dict[str, list[Tensor]]]:
     with ExitStack() as stack:
         yield {name: stack.enter_context(opened(states, name, views)) for name in names}
+
+
+def stored_masters(states: Sequence[State], views: Views) -> AbstractContextManager[tuple[list[Tensor], list[Tensor]]]:
+    """Masters as they are stored, and weights, for a kernel that widens and rounds by itself and writes both."""
+    return _on_device([states[index] for index in views.parameters], MASTER, views, changes=True)
+
+
+@contextmanager
+def _on_device(
+    chosen: list[State], name: str, views: Views, changes: bool
+) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+    """The stored parts, and for masters their weights."""
+    with ExitStack() as stack:
+        weights = parts = stack.enter_context(_parts([state._stored(name) for state in chosen], views))
+        if name == MASTER and any(state.master is not None for state in chosen):
+            weights = stack.enter_context(_parts([state.weight for state in chosen], views))
+        if homes := {index: home for index, state in enumerate(chosen) if (home := state.keeping.home(name))}:
+            (home,) = set(homes.values())
+            parts = _with(parts, list(homes), stack.enter_context(home.on_device([parts[i] for i in homes], changes)))
+        yield parts, weights
 
 
 @contextmanager

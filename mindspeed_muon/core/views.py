@@ -26,7 +26,7 @@ class MatrixViews(Views, Protocol):
     def slots(self, stack: Tensor) -> list[Tensor]:
         """The stack, cut to match the views."""
 
-    def stack(self, views: list[Tensor]) -> Tensor: ...
+    def new_stack(self, like: Tensor) -> Tensor: ...
 
 
 class BatchViews:
@@ -51,10 +51,8 @@ class BatchViews:
         pairs = zip(stack.split(self.sizes), self.ranges, strict=True)
         return [slot.unflatten(1, (m.blocks.runs, -1)) if m.blocks.runs > 1 else slot for slot, m in pairs]
 
-    def stack(self, views: list[Tensor]) -> Tensor:
-        stack = torch.empty(self.shape, dtype=views[0].dtype, device=views[0].device)
-        torch._foreach_copy_(self.slots(stack), views)
-        return stack
+    def new_stack(self, like: Tensor) -> Tensor:
+        return like.new_empty(self.shape)
 
 
 class PieceViews:
@@ -81,10 +79,14 @@ class PieceViews:
         parts = stack.split([rows * columns for _, rows, columns, _ in self._boxes])
         return [part.view(box[1:3]) for part, box in zip(parts, self._boxes, strict=True)]
 
-    def stack(self, views: list[Tensor]) -> Tensor:
-        stack = views[0].new_empty(sum(self.sizes))
-        torch._foreach_copy_(self.slots(stack), views)
-        return stack
+    def new_stack(self, like: Tensor) -> Tensor:
+        return like.new_empty(sum(self.sizes))
+
+
+def stacked(views: MatrixViews, parts: list[Tensor]) -> Tensor:
+    stack = views.new_stack(parts[0])
+    torch._foreach_copy_(views.slots(stack), parts)
+    return stack
 
 
 class FlatViews:

@@ -1,5 +1,6 @@
 """The hosts' flags that save Adam's memory. Each becomes the same saving for Muon, and the host never acts on it."""
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
@@ -12,6 +13,7 @@ from mindspeed_muon.core.device import setting
 from mindspeed_muon.hosts import releases
 
 _VALIDATES_LATE = 21
+_HIDDEN = "muon_hidden_"
 _MINDSPEEDS: dict[str, dict[str, Any]] = {
     "reuse_fp32_param": {"master_remainders": True},
     "swap_optimizer": {"offload": True},
@@ -36,12 +38,15 @@ _STATE_DTYPES = {
 
 def translate(source: object) -> dict[str, dict[str, Any]]:
     """For each such flag in Megatron's arguments or config, the settings of ours that it stands for."""
-    found = {name: settings for name, settings in _MINDSPEEDS.items() if getattr(source, name, False)}
+    found = {name: settings for name, settings in _MINDSPEEDS.items() if _is_set(source, name)}
     offloads, is_precision_aware = (getattr(source, name, False) for name in _MEGATRONS)
-    if offloads:
+    fraction = float(getattr(source, "optimizer_offload_fraction", 1))
+    if offloads or "swap_optimizer" in found or getattr(source, destination("offload"), False):
         if not getattr(source, "pin_cpu_params", True):
             raise ValueError("--no-pin-cpu-params: Muon's offloaded state is always pinned; remove it")
-        fraction = float(getattr(source, "optimizer_offload_fraction", 1))
+        if not offloads and fraction not in (0, 1):
+            raise ValueError("--optimizer-offload-fraction needs --optimizer-cpu-offload; use --muon-offload-fraction")
+    if offloads:
         if not 0 <= fraction <= 1:
             raise ValueError(f"--optimizer-offload-fraction: got {fraction}; give 0 to 1")
         found["optimizer_cpu_offload"] = {"offload": True, "offload_fraction": fraction} if fraction else {}
@@ -72,6 +77,9 @@ def take_over(args: Any) -> list[str]:
         words = " ".join(flag(key) if value is True else f"{flag(key)} {value}" for key, value in settings.items())
         notes.append(f"{_flag(name)} becomes {words}" if words else f"{_flag(name)} has nothing to add")
         setattr(args, name, False)
+        vars(args).pop(_HIDDEN + name, None)
+        if name == "optimizer_cpu_offload":
+            args.optimizer_offload_fraction = 1.0
     for name, (default, note) in _TUNING.items() if notes else ():
         if getattr(args, name, default) != default:
             notes.append(note)
@@ -81,10 +89,15 @@ def take_over(args: Any) -> list[str]:
     return notes
 
 
+def announce(notes: list[str]) -> None:
+    if notes and os.environ.get("RANK", "0") == "0":
+        print(f"mindspeed_muon: {'; '.join(notes)}", flush=True)
+
+
 def hide_from_mindspeed(early_args: Any) -> bool:
     """Before it registers its patches: some replace the Adam that we borrow. Returns whether any flag was set."""
     found = [name for name in _MINDSPEEDS if getattr(early_args, name, False)]
-    vars(early_args).update(dict.fromkeys(found, False))
+    vars(early_args).update(dict.fromkeys(found, False) | {_HIDDEN + name: True for name in found})
     return bool(found)
 
 
@@ -105,6 +118,10 @@ def config_check_wrapper(host_check: Callable[[Any], None]) -> Callable[[Any], N
             host_check(config)
 
     return check
+
+
+def _is_set(source: object, name: str) -> bool:
+    return bool(getattr(source, name, False) or getattr(source, _HIDDEN + name, False))
 
 
 def _is_16_bit(source: object, name: str) -> bool:

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from megatron.core.config_logger import has_config_logger_enabled, log_config_to_disk
 from megatron.core.distributed import DistributedDataParallel
 
-from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.config import MuonConfig, flag
 from mindspeed_muon.core.agreement import failing_together, gather
-from mindspeed_muon.core.device import require_syrk
+from mindspeed_muon.core.device import require_triton
 from mindspeed_muon.core.plan.balance import Replicas
 from mindspeed_muon.core.plan.ownership import plan_ownership
 from mindspeed_muon.core.plan.storage import Shard
@@ -42,8 +42,9 @@ def build(
         if config.use_distributed_optimizer or chunks[0].ddp_config.use_distributed_optimizer:
             muon = replace(muon, layer_wise=True)
         host.check(muon, config, chunks[0].ddp_config, chunks[0].config)
-        if muon.use_syrk:
-            require_syrk(device_type)
+        for name in ("use_syrk", "fused_kernels"):
+            if getattr(muon, name):
+                require_triton(flag(name), device_type)
         grouping = Grouping(config, muon, overrides, host.scheduler_applies_lr_mult)
         router = Router(muon, host.layouts, topology, grouping.declared_muon)
         parameters = router.route(chunks)

@@ -1,7 +1,8 @@
 """QK-clip (Kimi K2's MuonClip): after a step, shrink Q and K of each head whose largest logit passed a threshold."""
 
 from collections.abc import Sequence
-from functools import partial
+from contextlib import ExitStack
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -14,22 +15,32 @@ from mindspeed_muon.core.device import scratch_bytes
 from mindspeed_muon.core.plan.slices import boxes
 from mindspeed_muon.core.state import MASTER, opened
 from mindspeed_muon.mcore.attention import AttentionLayer, scaled_parameters
+from mindspeed_muon.mcore.kernel_maxima import Maxima, listen, tells_maxima
 from mindspeed_muon.mcore.shards import OwnedShard
 from mindspeed_muon.mcore.topology import Topology
 
+_NOT_UNDER_CP = (
+    "under --context-parallel-size above 1 only the attention kernel sees every key, and this one tells no maximum "
+    "(Transformer Engine's does with --log-max-attention-logit, and Ascend's --use-flash-attn without packing)"
+)
+
 
 class LogitProbe:
-    """Takes each head's largest scaled logit from the inputs of core attention. Off, it has no hook in the model."""
+    """Takes each head's largest scaled logit from core attention's kernel, or from its inputs.
+
+    Off, it has no hook in the model.
+    """
 
     def __init__(self, attentions: list[AttentionLayer], config: MuonConfig, topology: Topology) -> None:
         self.attentions, self._config, self._topology = attentions, config, topology
         self._hooks: list[Any] = []
         self._largest: dict[AttentionLayer, Tensor] = {}
         self._ran: set[AttentionLayer] = set()
+        self._listening, self._heard = ExitStack(), Maxima()
         wanted = attentions if config.qk_clip or config.log_interval else []
         reason = next(filter(None, (layer.why_unmeasurable() for layer in wanted)), None)
-        if wanted and topology.cp_size > 1:
-            reason = "under --context-parallel-size above 1 a rank's queries meet keys that it does not hold"
+        if topology.cp_size > 1 and not all(tells_maxima(each.module.core_attention, each.config) for each in wanted):
+            reason = _NOT_UNDER_CP
         if reason and config.qk_clip:
             raise ValueError(f"--qk-clip would miss the largest logit: {reason}; remove one of them")
         self._measured = [] if reason else wanted
@@ -62,26 +73,42 @@ class LogitProbe:
         while self._hooks:
             self._hooks.pop().remove()
         for layer in self._measured if on else ():
-            measure = partial(self._measure, layer)
-            self._hooks.append(layer.module.core_attention.register_forward_pre_hook(measure, with_kwargs=True))
+            core, measure = layer.module.core_attention, partial(self._measure, layer)
+            self._hooks.append(core.register_forward_pre_hook(partial(self._listen, layer)))
+            self._hooks.append(core.register_forward_hook(measure, with_kwargs=True, always_call=True))
             self._hooks.append(layer.module.register_forward_hook(partial(self._note_run, layer)))
 
     def _note_run(self, layer: AttentionLayer, *_: object) -> None:
         if _is_training_forward(layer):
             self._ran.add(layer)
 
-    def _measure(self, layer: AttentionLayer, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _listen(self, layer: AttentionLayer, core: nn.Module, _: object) -> None:
         if _is_training_forward(layer):
+            heads = layer.config.num_attention_heads // layer.config.tensor_model_parallel_size
+            self._heard = self._listening.enter_context(listen(core, layer.config, heads))
+
+    def _measure(self, layer: AttentionLayer, _: nn.Module, args: Any, kwargs: Any, output: object = None) -> None:
+        self._listening.close()
+        if output is None or not _is_training_forward(layer):  # the first, if attention has raised an error
+            return
+        heard = [each for each in self._heard if each is not None]
+        if heard and len(heard) == len(self._heard):
+            heads = reduce(torch.maximum, heard)
+        elif self._topology.cp_size > 1:
+            return
+        else:
             query, key, packing = layer.inputs(args, kwargs)
             scratch = scratch_bytes(query.device.type, self._config.scratch_mb)
-            heads = layer.scale(query.shape[-1]) * largest_logits(query, key, scratch, layer.window(), packing)
-            largest = heads.view(layer.units, -1).amax(1)
-            self._largest[layer] = torch.maximum(self._largest.get(layer, largest), largest)
+            unscaled = largest_logits(query, key, scratch, layer.window(), packing, self._config.fused_kernels)
+            heads = layer.scale(query.shape[-1]) * unscaled
+        largest = heads.view(layer.units, -1).amax(1)
+        self._largest[layer] = torch.maximum(self._largest.get(layer, largest), largest)
 
     def check(self) -> None:
         if self._config.qk_clip and (missed := self._ran - self._largest.keys()):
             name = min(layer.name for layer in missed)
-            raise ValueError(f"--qk-clip saw no logit of {name}, which ran without calling its core_attention")
+            cause = _NOT_UNDER_CP if self._topology.cp_size > 1 else "which ran without calling its core_attention"
+            raise ValueError(f"--qk-clip saw no logit of {name}, {cause}")
 
     def maxima(self, device: torch.device) -> list[Tensor]:
         """For each layer and unit, over all micro-batches and data-parallel ranks."""

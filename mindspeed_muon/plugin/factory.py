@@ -28,6 +28,8 @@ def muon_factory(host_factory: Callable[..., Any], current_args: Callable[[], ob
         if not is_selected(config):
             return host_factory(config, *args, **kwargs)
         host = hosts.current()
+        # Those that no validation has taken over, as in a program with a loop of its own.
+        memory_flags.announce([n for each in (current_args(), config) for n in memory_flags.take_over(copy.copy(each))])
         named = dict(zip(host.factory_arguments[: len(args)], args, strict=True))
         return host.build_optimizer(config, muon=config_from(current_args(), config), **named, **kwargs)
 

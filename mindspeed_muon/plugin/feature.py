@@ -36,8 +36,8 @@ class MuonOptimizerFeature:
         if not is_selected(args):
             return
         _rewrite(args)
-        if (notes := memory_flags.take_over(args)) and os.environ.get("RANK", "0") == "0":
-            print(f"mindspeed_muon: {'; '.join(notes)}", flush=True)
+        if not dataclasses.is_dataclass(args):
+            memory_flags.announce(memory_flags.take_over(args))
         if releases.imported() >= releases.HAS_OWN_MUON and not dataclasses.is_dataclass(args):
             notes = settings.take_over(args, self._hosts_defaults)
             if self._hosts_defaults and not self._has_spoken and os.environ.get("RANK", "0") == "0":

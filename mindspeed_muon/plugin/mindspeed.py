@@ -52,7 +52,7 @@ def keep_memory_patches_off(manager: Any) -> None:
     apply = manager.apply_features_pre_patches
 
     def hide_and_apply(args: Any) -> None:
-        if is_selected(read_command_line()):
+        if is_selected(args) or is_selected(read_command_line()):
             hide_from_mindspeed(args)
         apply(args)
 

@@ -9,6 +9,7 @@ import torch
 
 from mindspeed_muon import MuonConfig
 from mindspeed_muon.core.orthogonalize.newton_schulz import NewtonSchulz
+from mindspeed_muon.core.orthogonalize.symmetric import Panels
 from mindspeed_muon.core.rules import matrix_rule, reference
 from tests.support import formulas
 from tests.support.ascend import UnfusedProducts
@@ -43,7 +44,7 @@ def test_it_is_finite_bounded_and_no_worse_than_standard_bf16(table, device):
         batch, steps = random_batch(draw, generator), draw.choice([1, 2, 3, 4, 5, 5, 6, 7, 8, 10, 12])
         config = MuonConfig(coefficient_type=table, num_ns_steps=steps)
         iteration = dataclasses.replace(
-            matrix_rule(config, device).batcher.iteration, panel_rows=draw.choice([16, 256])
+            matrix_rule(config, device).batcher.iteration, panels=Panels(draw.choice([16, 256]), in_place=True)
         )
         with rounding_of(device):
             result = iteration(batch.clone()).double()

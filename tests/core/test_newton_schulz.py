@@ -7,13 +7,13 @@ from mindspeed_muon.config import CHOICES
 from mindspeed_muon.core.device import fp32_products
 from mindspeed_muon.core.orthogonalize.coefficients import coefficients
 from mindspeed_muon.core.orthogonalize.newton_schulz import NewtonSchulz
-from mindspeed_muon.core.orthogonalize.symmetric import symmetric_product
+from mindspeed_muon.core.orthogonalize.symmetric import Panels, symmetric_product
 from mindspeed_muon.core.rules import matrix_rule
 from tests.support import formulas
 
 
 def iteration(algorithm="auto", table="quintic", steps=5, dtype=torch.float32, panel_rows=16):
-    return NewtonSchulz(coefficients(table, steps), algorithm, dtype, panel_rows)
+    return NewtonSchulz(coefficients(table, steps), algorithm, dtype, Panels(panel_rows))
 
 
 def random(*shape):
@@ -77,11 +77,12 @@ def test_flops_are_those_that_torch_counts_and_auto_takes_the_fewer(shape):
 
 
 @pytest.mark.parametrize("size", [5, 32, 50, 200])
-def test_a_symmetric_product_equals_the_full_one(size):
+@pytest.mark.parametrize("panels", [Panels(16), Panels(8, in_place=True)])
+def test_a_symmetric_product_equals_the_full_one(size, panels):
     x = random(2, size, 7)
     gram = x @ x.mT
-    torch.testing.assert_close(symmetric_product(x, x.mT, 16), gram)
-    torch.testing.assert_close(symmetric_product(x, x.mT, 16, addend=gram, beta=2, alpha=3), 5 * gram)
+    torch.testing.assert_close(symmetric_product(x, x.mT, panels), gram)
+    torch.testing.assert_close(symmetric_product(x, x.mT, panels, addend=gram, beta=2, alpha=3), 5 * gram)
 
 
 @pytest.mark.parametrize(

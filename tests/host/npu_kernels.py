@@ -8,8 +8,8 @@ from mindspeed_muon.cpu.import_hooks import after_import
 LOGITS = None  # a list here collects the largest logit of each attention call
 
 
-def npu_fusion_attention(q, k, v, head_num, input_layout, *, scale=1.0, actual_seq_qlen=None, **options):
-    """Causal attention in fp32, within documents for TND, and within a band in sparse mode 4. No ALiBi or dropout."""
+def _attention(q, k, v, head_num, input_layout, scale, actual_seq_qlen=None, **options):
+    """The scores, and a function from their weights to the output."""
     dtype = q.dtype
     if input_layout == "SBH":
         groups = k.shape[-1] * head_num // q.shape[-1]
@@ -29,15 +29,39 @@ def npu_fusion_attention(q, k, v, head_num, input_layout, *, scale=1.0, actual_s
         hidden |= position[None] < position[:, None] - options.get("pre_tockens", len(position))
     elif (mask := options.get("atten_mask")) is not None and mask.shape[1:] == (1, *hidden.shape):
         hidden = hidden | mask.bool()  # a batch's padding
-    scores = (q.float() @ k.float().mT * scale).masked_fill(hidden, torch.finfo(torch.float32).min)
+    elif mask is None and options.get("next_tockens"):
+        hidden = torch.tensor(False)  # a ring's block off the diagonal
+
+    def output(weights):
+        out = (weights @ v.float()).to(dtype)
+        if input_layout == "SBH":
+            return out.permute(2, 0, 1, 3).flatten(2).contiguous()
+        return (out[0].transpose(0, 1) if input_layout == "TND" else out).contiguous()
+
+    return (q.float() @ k.float().mT * scale).masked_fill(hidden, torch.finfo(torch.float32).min), output
+
+
+def npu_fusion_attention(q, k, v, head_num, input_layout, *, scale=1.0, **options):
+    """Causal attention in fp32, within documents for TND, and within a band in sparse mode 4. No ALiBi or dropout."""
+    scores, output = _attention(q, k, v, head_num, input_layout, scale, **options)
     if LOGITS is not None:
         LOGITS.append(scores.max().item())
-    out = (scores.softmax(-1) @ v.float()).to(dtype)
-    if input_layout == "SBH":
-        out = out.permute(2, 0, 1, 3).flatten(2)
-    elif input_layout == "TND":
-        out = out[0].transpose(0, 1)
-    return out.contiguous(), None, None, None, 0, 0, 0
+    maxima = scores.detach().amax(-1, keepdim=True)
+    rows = [each.repeat(1, 1, 1, 8) for each in (maxima, (scores.detach() - maxima).exp().sum(-1, keepdim=True))]
+    if input_layout == "TND":
+        rows = [each.view(-1, head_num, 8) for each in rows]
+    return output(scores.softmax(-1)), *rows, None, 0, 0, 0
+
+
+def npu_fusion_attention_grad(q, k, v, dy, head_num, input_layout, *, softmax_max, softmax_sum, **options):
+    """For one block of a ring in SBH. The softmax's maxima, sums and output are those of all blocks."""
+    with torch.enable_grad():
+        inputs = [x.detach().requires_grad_() for x in (q, k, v)]
+        scores, output = _attention(*inputs, head_num, input_layout, options.pop("scale_value"), **options)
+        weights = (scores - softmax_max[..., :1]).exp() / softmax_sum[..., :1]
+        through_the_sum = (dy * options["attention_in"]).unflatten(-1, (head_num, -1)).sum(-1).permute(1, 2, 0)
+        loss = (output(weights) * dy).sum() - (weights.sum(-1) * through_the_sum).sum()
+        return *torch.autograd.grad(loss, inputs), None
 
 
 def npu_fusion_attention_v2(q, k, v, head_num, input_layout, *, query_rope, key_rope, **options):

@@ -64,7 +64,7 @@ def test_a_step_on_slices_is_the_step_on_whole_parameters(tmp_path, script):
     ],
 )
 def test_the_host_itself_cannot_save_dense_first_layers_or_adapters_in_torch_dist(tmp_path, script, error):
-    log = launch(1, f"{example(script)} --ckpt-format torch_dist --save {tmp_path}", set_up="")
+    log = launch(1, f"{example(script, 'reuse-fp32-param')} --ckpt-format torch_dist --save {tmp_path}", set_up="")
     assert log.status != 0 and error in log.text, log.text[-2000:]
 
 

@@ -27,7 +27,7 @@ LAUNCHER = "import sys; from mindspeed_muon import cli; sys.exit(cli.main(sys.ar
 
 
 def test_under_adam_the_run_is_the_hosts_bit_for_bit(tmp_path):
-    flags = example("pretrain_deepseek3_671b_4k_ptd")
+    flags = example("pretrain_deepseek3_671b_4k_ptd", without="reuse-fp32-param swap-optimizer")  # they need an NPU
     ours, theirs = train(2, f"{flags} --save {tmp_path}/ours"), train(2, f"{flags} --save {tmp_path}/theirs", "")
     assert ours.losses == theirs.losses and "mindspeed_muon: " not in ours.text
     assert_same_weights(saved_weights(tmp_path / "ours"), saved_weights(tmp_path / "theirs"))

@@ -1,9 +1,10 @@
 """QK-clip and the logged maximum under MindSpeed-LLM, against the logits that the attention kernel's stand-in sees."""
 
 import pytest
+import torch
 
 from tests.host.launching import OURS
-from tests.host.llm_launching import GROUPED, MLA, MUON, example, launch, needs_mindspeed_llm, train
+from tests.host.llm_launching import GROUPED, MLA, MUON, example, launch, needs_mindspeed_llm, saved_weights, train
 from tests.host.llm_spies import seen, spying
 from tests.host.test_llm_models import EXPERTS, SCHEDULES, TP
 
@@ -61,3 +62,25 @@ def test_the_maximum_is_that_of_all_ranks(tmp_path, ranks, flags):
 def test_attention_that_we_cannot_follow_is_refused(script, cause):
     log = launch(1, f"{example(script)} {MUON} --qk-clip")
     assert log.status != 0 and f"--qk-clip would miss the largest logit: {cause}" in log.text, log.text[-2000:]
+
+
+def test_the_kernels_own_maximum_spares_the_second_product():
+    no_probe = "import mindspeed_muon.mcore.qk_clip as clip; clip.largest_logits = None\n"
+    assert train(1, f"{GROUPED} {MUON} --qk-clip", OURS + no_probe).losses
+
+
+@pytest.mark.parametrize("algorithm", ["ulysses_cp_algo", "megatron_cp_algo"])
+def test_under_context_parallelism_each_head_is_clipped_as_on_one_rank(tmp_path, algorithm):
+    flags = f"{GROUPED} {MUON} --qk-clip --qk-clip-threshold {THRESHOLD} --init-method-std 0.1 --lr 1e-5"
+    train(1, f"{flags} --save {tmp_path}/one")
+    train(2, f"{flags} --context-parallel-size 2 --context-parallel-algo {algorithm} --save {tmp_path}/two")
+    expected = saved_weights(tmp_path / "one")
+    assert all(weight.view(2, -1)[:, :1000].std() < 0.03 for name, weight in expected.items() if "qkv.weight" in name)
+    torch.testing.assert_close(saved_weights(tmp_path / "two"), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_packed_sequences_under_context_parallelism_are_refused():
+    log = launch(
+        2, f"{GROUPED} {MUON} {PACKED} --qk-clip --context-parallel-size 2 --context-parallel-algo ulysses_cp_algo"
+    )
+    assert log.status != 0 and not log.losses and "this one tells no maximum" in log.text, log.text[-2000:]

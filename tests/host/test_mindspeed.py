@@ -134,3 +134,20 @@ def test_padded_buffers_and_reordered_buckets_change_nothing():
     log = pretrain(2, f"{FLAGS} --param-and-grad-buffer-pad 512 --reset-bucket-group-order", FAKE_NPU + OURS)
     assert "gradients by reduce-scatter" in log.text
     assert_same_run(log, pretrain(2, FLAGS, FAKE_NPU + OURS))
+
+
+OWN_LOOP = """
+import sys
+import mindspeed.megatron_adaptor as adaptor
+from mindspeed.core.optimizer.adamw import AdamW
+from mindspeed_muon.hosts.settings import config_from
+step = AdamW.step
+adaptor.repatch({"optimizer": "muon", "swap_optimizer": True})
+assert AdamW.step is step and config_from(adaptor.get_full_args()).offload
+sys.exit(print("kept off"))
+"""
+
+
+def test_a_memory_flag_that_comes_through_repatch_is_ours_too():
+    log = launch(1, "", FAKE_NPU + OURS + OWN_LOOP)
+    assert "kept off" in log.text or "has no attribute 'repatch'" in log.text, log.text[-2000:]

@@ -50,9 +50,9 @@ def _operators_of_a_step(flags, config, count_zeros):
     (chunk,) = trainer.chunks
     attention = trainer.models[0].module.decoder.layers[0].self_attention.core_attention
     query, key = (torch.ones(16, 2, heads, attention.config.kv_channels).bfloat16() for heads in (4, 2))
-    with Operators() as operators:
-        for number in attention._forward_pre_hooks_with_kwargs:
-            attention._forward_pre_hooks[number](attention, (query, key), {})
+    with patch.dict(TRAITS, cpu=as_accelerator), Operators() as operators:
+        for number in attention._forward_hooks_with_kwargs:
+            attention._forward_hooks[number](attention, (query, key), {}, query)
         chunk.start_grad_sync()
         chunk.finish_grad_sync()
         trainer.optimizer.step()

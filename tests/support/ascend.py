@@ -12,7 +12,9 @@ class UnfusedProducts(TorchFunctionMode):
         if function is torch.baddbmm:
             addend, left, right = args
             product = torch.bmm(left.float(), right.float()).to(left.dtype)
-            return torch.add(kwargs.get("beta", 1) * addend, product, alpha=kwargs.get("alpha", 1))
+            return torch.add(
+                kwargs.get("beta", 1) * addend, product, alpha=kwargs.get("alpha", 1), out=kwargs.get("out")
+            )
         return function(*args, **kwargs)
 
 

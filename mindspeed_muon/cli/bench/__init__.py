@@ -7,7 +7,7 @@ from argparse import Namespace
 import torch
 
 from mindspeed_muon import units
-from mindspeed_muon.cli.bench import contenders, measures
+from mindspeed_muon.cli.bench import contenders, counted, measures
 from mindspeed_muon.cli.bench.contenders import Contender
 from mindspeed_muon.cli.bench.presets import PRESETS, matrix_shapes, model_flags
 from mindspeed_muon.cli.bench.timing import interleaved
@@ -27,7 +27,12 @@ def main(flags: list[str]) -> int:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--megatron", action="store_true", help="Time the Megatron optimizer's whole step instead.")
     mode.add_argument("--qk-clip", type=positive_int, metavar="TOKENS", help="Time training with and without QK-clip.")
+    mode.add_argument("--count", action="store_true", help="Count a step of real models at full size, on any machine.")
     args = parser.parse_args(list(map(str, flags)))
+    if args.count:
+        if given := [word for word in map(str, flags) if word != "--count"]:
+            parser.error(f"{given[0]}: --count has fixed models, and times nothing")
+        return counted.main(args)
     device_type = available_device_type()
     args.precision = args.precision or ["fp32", "bf16"][: 1 if device_type == "cpu" else 2]
     if (args.hidden_size or 0) % 32:

@@ -62,7 +62,7 @@ def available(shapes: list[tuple[int, int]], dtype: torch.dtype, device_type: st
     """Those that run here at this precision, and a line for each of the others."""
     own = {"mindspeed_muon": _ours, "plain reference": _reference}
     if device_type == "cuda" and importlib.util.find_spec("triton"):
-        own["mindspeed_muon, syrk"] = _ours_with_syrk
+        own["mindspeed_muon, kernels"] = _ours_with_kernels
     peers = {
         "torch.optim.Muon": _torch,
         "emerging-optimizers": _emerging,
@@ -70,10 +70,12 @@ def available(shapes: list[tuple[int, int]], dtype: torch.dtype, device_type: st
         "MindSpeed": _mindspeed,
     }
     entered, absent = [], []
-    for name, make in {**own, **peers, "fused AdamW": _adamw}.items():
+    for name, make in (own | peers | ({} if device_type == "meta" else {"fused AdamW": _adamw})).items():
         parameters = [torch.nn.Parameter(torch.zeros(shape, device=device_type)) for shape in shapes]
         for parameter in parameters:
-            parameter.grad = _gradient(*parameter.shape).to(device_type, copy=True)
+            parameter.grad = torch.empty_like(parameter)
+            if device_type != "meta":
+                parameter.grad.copy_(_gradient(*parameter.shape))
         try:
             with contextlib.redirect_stdout(None):
                 step = make(parameters, dtype)
@@ -99,15 +101,14 @@ def _ours(parameters: Sequence[Tensor], dtype: torch.dtype) -> Step:
     return Muon(**_our_arguments(parameters, dtype)).step
 
 
-def _ours_with_syrk(parameters: Sequence[Tensor], dtype: torch.dtype) -> Step:
-    class WithSyrk(Muon):
+def _ours_with_kernels(parameters: Sequence[Tensor], dtype: torch.dtype) -> Step:
+    class WithKernels(Muon):
         def _rule(self, group: dict[str, Any], like: Tensor, is_matrix: bool) -> Any:
             rule = super()._rule(group, like, is_matrix)
-            return replace(
-                rule, batcher=replace(rule.batcher, iteration=replace(rule.batcher.iteration, use_syrk=True))
-            )
+            iteration = replace(rule.batcher.iteration, use_syrk=True, fused=True)
+            return replace(rule, batcher=replace(rule.batcher, iteration=iteration))
 
-    return WithSyrk(**_our_arguments(parameters, dtype)).step
+    return WithKernels(**_our_arguments(parameters, dtype)).step
 
 
 def _reference(parameters: Sequence[Any], dtype: torch.dtype) -> Step:
@@ -155,6 +156,8 @@ def _mindspeed(parameters: Sequence[Tensor], dtype: torch.dtype) -> Step:
 
 def _gram_newton_schulz(parameters: Sequence[Tensor], dtype: torch.dtype) -> Step:
     _require_16_bits(dtype)
+    if parameters[0].is_meta:
+        raise ImportError("its kernels cannot be counted")
     step: Step = (
         importlib.import_module("gram_newton_schulz")
         .Muon(

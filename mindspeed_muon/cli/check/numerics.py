@@ -9,10 +9,11 @@ from torch import Tensor
 
 from mindspeed_muon.config import CHOICES, MuonConfig
 from mindspeed_muon.core.agreement import gather
-from mindspeed_muon.core.device import fp32_products
+from mindspeed_muon.core.device import fp32_products, traits
 from mindspeed_muon.core.engine import Engine
 from mindspeed_muon.core.orthogonalize.coefficients import ADAMUON, NANOCHAT, coefficients
 from mindspeed_muon.core.orthogonalize.newton_schulz import NewtonSchulz
+from mindspeed_muon.core.orthogonalize.symmetric import Panels
 from mindspeed_muon.core.plan.records import INPUTS, OUTPUTS, whole_matrix
 from mindspeed_muon.core.rules import Rates, matrix_rule, reference
 
@@ -78,10 +79,13 @@ def low_precision(device_type: str) -> str:
         for a, b, c in table:
             values = a * values + b * values**3 + c * values**5
         exact = u * values[: spectra.numel()].view_as(spectra)[:, None] @ vh
-        iteration = replace(NewtonSchulz.for_device(device_type, table, dtype=torch.float16), panel_rows=size // 2)
+        iteration = replace(
+            NewtonSchulz.for_device(device_type, table, dtype=torch.float16),
+            panels=Panels(size // 4, traits(device_type).panels_in_place),
+        )
         with fp32_products(device_type, iteration.allow_tf32):
             result = iteration(batch.to(device_type, copy=True)).cpu().double()
-        plain = NewtonSchulz(table, "standard", torch.bfloat16, size)(batch.clone())
+        plain = NewtonSchulz(table, "standard", torch.bfloat16, Panels(size))(batch.clone())
         error, bar = _error(result, exact), _error(plain, exact)
         largest = _spectral(result) if result.isfinite().all() else math.inf
         worst = max(worst, (error, bar))

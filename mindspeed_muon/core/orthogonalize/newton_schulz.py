@@ -7,14 +7,15 @@ segment, so the standard iteration is the case in which every segment has one st
 
 from dataclasses import dataclass
 from itertools import cycle
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from mindspeed_muon.core import kernels
 from mindspeed_muon.core.device import fastest_layout, traits
 from mindspeed_muon.core.orthogonalize.coefficients import Coefficients, needs_fp32
-from mindspeed_muon.core.orthogonalize.symmetric import computed_entries, symmetric_product
+from mindspeed_muon.core.orthogonalize.symmetric import Panels, symmetric_product
 
 # Rounding gives R small negative eigenvalues, which grow with each step until R is formed afresh from X.
 _GRAM_SEGMENT_LENGTHS = (2, 3)
@@ -37,8 +38,9 @@ class NewtonSchulz:
     coefficients: Coefficients
     algorithm: str
     dtype: torch.dtype
-    panel_rows: int
+    panels: Panels
     use_syrk: bool = False
+    fused: bool = False  # whether kernels do the passes before and after it
     allow_tf32: bool = False
     rounds_once: bool = True  # as the device's trait
     norm_margin: tuple[float, float] = (1, 0)  # the input is divided by `first * norm + second`
@@ -61,7 +63,8 @@ class NewtonSchulz:
             elif algorithm == "auto" and not (device.rounds_once and (device.fast_16_bit or dtype == torch.float16)):
                 algorithm = "standard"  # for bf16 on a CPU, because the Gram form's fp16 is slower still there
         allow_tf32 = floor != "highest" and not needs_fp32(table)
-        return cls(table, algorithm, dtype, device.panel_rows, allow_tf32=allow_tf32, rounds_once=device.rounds_once)
+        panels = Panels(device.panel_rows, device.panels_in_place)
+        return cls(table, algorithm, dtype, panels, allow_tf32=allow_tf32, rounds_once=device.rounds_once)
 
     def __call__(self, batch: Tensor, peers: Peers | None = None, sharded_axis: int = 1) -> Tensor:
         """Orthogonalise [count, rows, columns], using `batch` as scratch.
@@ -74,8 +77,11 @@ class NewtonSchulz:
         segments = self.segments(short, long * (peers.size if peers else 1))
         # bf16 has too few digits for the Gram form: its largest singular value can pass 1,000.
         is_gram = len(segments) < len(self.coefficients)
-        x = _normalize(batch, peers, *self.norm_margin)
-        x = x.to(torch.float16 if is_gram and self.dtype == torch.bfloat16 else self.dtype)
+        dtype = torch.float16 if is_gram and self.dtype == torch.bfloat16 else self.dtype
+        if self.fused and not peers and batch.dtype == torch.float32:
+            x = kernels.normalized(batch, kernels.square_sums(batch), dtype, *self.norm_margin)
+        else:
+            x = _normalized(batch, dtype, peers, *self.norm_margin)
         for segment in segments:
             wide = x.mT if tall else x
             gram = self._product(wide, wide.mT)
@@ -113,12 +119,12 @@ class NewtonSchulz:
             total = product(total, z, addend=total, beta=a)
         return total, 0
 
-    def _product(self, left: Tensor, right: Tensor, **sum_with: Any) -> Tensor:
+    def _product(
+        self, left: Tensor, right: Tensor, addend: Tensor | None = None, beta: float = 1, alpha: float = 1
+    ) -> Tensor:
         if self.use_syrk:
-            from mindspeed_muon.core.orthogonalize import syrk  # needs Triton
-
-            return syrk.symmetric_product(left, right, **sum_with)
-        return symmetric_product(left, right, self.panel_rows, **sum_with)
+            return kernels.symmetric_product(left, right, addend, beta, alpha)
+        return symmetric_product(left, right, self.panels, addend, beta, alpha)
 
     def segments(self, short: int, long: int) -> list[Coefficients]:
         standard, gram = self._cut((1,)), self._cut(_GRAM_SEGMENT_LENGTHS)
@@ -135,9 +141,11 @@ class NewtonSchulz:
         return self._flops(self.segments(short, long), short, long // shards)
 
     def _flops(self, segments: list[Coefficients], short: int, long: int) -> int:
-        entries = computed_entries(short, self.panel_rows)
+        def symmetric(inner: int) -> int:
+            return inner * (short * (short + 1) // 2 if self.use_syrk else self.panels.computed_entries(short, inner))
+
         small_products = sum(4 * len(segment) - 3 for segment in segments)
-        return 2 * (len(segments) * (entries + short * short) * long + small_products * entries * short)
+        return 2 * (len(segments) * (symmetric(long) + short * short * long) + small_products * symmetric(short))
 
     def _cut(self, lengths: tuple[int, ...]) -> list[Coefficients]:
         segments, remaining, length = [], self.coefficients, cycle(lengths)
@@ -147,24 +155,31 @@ class NewtonSchulz:
         return segments
 
 
-def _normalize(batch: Tensor, peers: Peers | None, factor: float, floor: float) -> Tensor:
-    """Scale each matrix to a Frobenius norm of 1, in place. A zero matrix stays zero."""
-    peak, norm = _divide_by_peak(batch)
+def _normalized(batch: Tensor, dtype: torch.dtype, peers: Peers | None, factor: float, floor: float) -> Tensor:
+    """Each matrix at a Frobenius norm of 1. A zero matrix stays zero. `batch` is scratch."""
+    # In fp16 the norm is taken of a copy, which moves fewer bytes than scaling the batch twice.
+    x = torch.empty(batch.shape, dtype=dtype, device=batch.device) if dtype == torch.float16 else batch
+    peak, norm = _divide_by_peak(batch, x)
     if peers is None:
-        norm = norm.clamp(min=1)
-        return batch.div_(norm if (factor, floor) == (1, 0) else factor * norm + floor / peak)
-    assert (factor, floor) == (1, 0), "no sharded rule has a margin"
-    # Each rank fills its own column, so one sum brings every shard's norm to all.
-    norms = batch.new_zeros(len(batch), 1, peers.size)
-    norms[:, :, peers.rank] = (peak * norm)[:, :, 0]
-    peers.sum(norms)
-    shared_peak, shared_norm = _divide_by_peak(norms)
-    return batch.mul_(peak.div_(shared_peak).div_(shared_norm.clamp(min=1)))
+        divisor = norm.clamp(min=1) if (factor, floor) == (1, 0) else factor * norm.clamp(min=1) + floor / peak
+    else:
+        assert (factor, floor) == (1, 0), "no sharded rule has a margin"
+        # Each rank fills its own column, so one sum brings every shard's norm to all.
+        norms = batch.new_zeros(len(batch), 1, peers.size)
+        norms[:, :, peers.rank] = (peak * norm)[:, :, 0]
+        peers.sum(norms)
+        shared_peak, shared_norm = _divide_by_peak(norms, norms)
+        divisor = shared_peak / peak * shared_norm.clamp(min=1)
+    return batch.div_(divisor).to(dtype) if x is batch else torch.div(batch, peak * divisor, out=x)
 
 
-def _divide_by_peak(batch: Tensor) -> tuple[Tensor, Tensor]:
+def _divide_by_peak(batch: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
     """Divide each matrix by its largest magnitude, so that its squares cannot underflow. Returns that, and the norm."""
-    peak = torch.maximum(batch.amax((1, 2), keepdim=True), -batch.amin((1, 2), keepdim=True)).clamp(min=_TINY)
+    if batch.device.type == "cpu":  # where two vectorised passes take less time than this one norm
+        peak = torch.maximum(batch.amax((1, 2), keepdim=True), -batch.amin((1, 2), keepdim=True))
+    else:
+        peak = torch.linalg.vector_norm(batch, torch.inf, dim=(1, 2), keepdim=True)
+    peak = peak.clamp(min=_TINY)
     # Row by row, because one long fp32 sum drops its small terms.
-    row_norms = torch.linalg.vector_norm(batch.div_(peak), dim=2, keepdim=True)
+    row_norms = torch.linalg.vector_norm(torch.div(batch, peak, out=out), dim=2, keepdim=True, dtype=batch.dtype)
     return peak, torch.linalg.vector_norm(row_norms, dim=1, keepdim=True)

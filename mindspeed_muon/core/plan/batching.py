@@ -126,7 +126,7 @@ class Batcher:
 
     def _cut(self, kind: MatrixKind, ranges: list[MatrixRange], sharing: int) -> Iterator[Batch]:
         total = sum(matrices.size for matrices in ranges)
-        batches = _ceil_div(total, max(1, self.scratch_bytes // _bytes_in_flight(kind)))
+        batches = _ceil_div(total, max(1, self.scratch_bytes // _bytes_in_flight(kind, self.iteration.dtype.itemsize)))
         if kind.method is Method.EXCHANGE:
             batches = _ceil_div(batches, sharing) * sharing
         size = _ceil_div(total, batches)
@@ -144,12 +144,12 @@ class Batcher:
             yield Batch(kind, filling)
 
 
-def _bytes_in_flight(kind: MatrixKind) -> int:
-    """The most that one matrix needs while it is in flight, taking every temporary to be fp32."""
+def _bytes_in_flight(kind: MatrixKind, iteration_bytes: int) -> int:
+    """The most that one matrix needs while it is in flight, taking every copy of it to be fp32."""
     short, long = kind.sides
     copies = 6 if kind.method is Method.EXCHANGE else 3
     held = short * long // (kind.shards if kind.method is Method.SHARED else 1)
-    return 4 * (copies * held + 8 * short * short)
+    return 4 * copies * held + 8 * min(4, iteration_bytes) * short * short
 
 
 def _ceil_div(dividend: int, divisor: int) -> int:

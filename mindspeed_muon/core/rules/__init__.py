@@ -24,9 +24,11 @@ def matrix_rule(config: MuonConfig, device_type: str, tp_size: int = 1) -> Muon:
     variant = _VARIANTS[config.variant]
     table = ADAMUON if variant is AdaMuon else coefficients(config.coefficient_type, config.num_ns_steps)
     iteration = NewtonSchulz.for_device(device_type, table, config.ns_algorithm, config.fp32_matmul_prec)
+    panels = iteration.panels._replace(rows=config.panel_rows or iteration.panels.rows)
+    iteration = replace(iteration, panels=panels, use_syrk=config.use_syrk, fused=config.fused_kernels)
     scratch = scratch_bytes(device_type, config.scratch_mb)
     return variant(
-        Batcher(replace(iteration, use_syrk=config.use_syrk), scratch, config.tp_mode, tp_size),
+        Batcher(iteration, scratch, config.tp_mode, tp_size),
         config.nesterov,
         config.scale_mode,
         config.extra_scale_factor * (ADAMW_RMS if config.match_adamw_rms else 1),

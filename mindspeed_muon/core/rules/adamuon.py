@@ -17,7 +17,7 @@ from mindspeed_muon.core.rules import base
 from mindspeed_muon.core.rules.base import ElementwiseRule, Moments, Rates, Scalar
 from mindspeed_muon.core.rules.muon import MOMENTUM, Muon
 from mindspeed_muon.core.state import State
-from mindspeed_muon.core.views import BatchViews, MatrixViews
+from mindspeed_muon.core.views import BatchViews, MatrixViews, stacked
 
 SECOND_MOMENT = "second_moment"
 _DIRECTION_EPS, _RMS_EPS = 1e-18, 1e-8
@@ -27,10 +27,12 @@ _DIRECTION_EPS, _RMS_EPS = 1e-18, 1e-8
 class AdaMuon(Muon):
     name = "AdaMuon"
     moments: ClassVar[tuple[str, ...]] = (MOMENTUM, SECOND_MOMENT)
+    normalizes = True
 
     def direction(self, batch: MatrixViews, moments: Moments, gradients: list[Tensor], rates: Rates) -> Tensor:
         _move(moments, gradients, rates)
-        return batch.stack(moments[MOMENTUM]).div_(batch.stack(moments[SECOND_MOMENT]).sqrt_().add_(_DIRECTION_EPS))
+        roots = stacked(batch, moments[SECOND_MOMENT]).sqrt_().add_(_DIRECTION_EPS)
+        return stacked(batch, moments[MOMENTUM]).div_(roots)
 
     def normalize(
         self,

@@ -6,7 +6,7 @@ W = (1 - lr·wd) W - lr · M̂ / (sqrt(V̂) + ε), where the hats correct the bi
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from mindspeed_muon.core.rules import base
 from mindspeed_muon.core.rules.base import ElementwiseRule, Moments, Rates, Scalar
 
 EXP_AVG, EXP_AVG_SQ = "exp_avg", "exp_avg_sq"
+_HAS_FUSED_KERNEL = ("cpu", "cuda", "meta")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,9 @@ class AdamW(ElementwiseRule):
     def update(
         self, weights: list[Tensor], gradients: list[Tensor], moments: Moments, rates: Rates, steps: Sequence[Scalar]
     ) -> None:
+        if weights[0].device.type in _HAS_FUSED_KERNEL and not any(isinstance(s, Tensor) for s in (*rates, *steps)):
+            _fused(weights, gradients, moments, rates, steps)
+            return
         base.move_towards(moments[EXP_AVG], gradients, rates.beta1)
         base.move_towards_squares(moments[EXP_AVG_SQ], gradients, rates.beta2)
         base.decay(weights, rates.lr * rates.weight_decay)
@@ -36,3 +40,12 @@ class AdamW(ElementwiseRule):
         changes = torch._foreach_div(moments[EXP_AVG], divisors)
         torch._foreach_mul_(changes, [rates.lr / (1 - rates.beta1**step) for step in steps])  # type: ignore[arg-type]
         torch._foreach_sub_(weights, changes)
+
+
+def _fused(
+    weights: list[Tensor], gradients: list[Tensor], moments: Moments, rates: Rates, steps: Sequence[Any]
+) -> None:
+    """torch's own kernel, as `torch.optim.AdamW(fused=True)` calls it."""
+    counts = {step: weights[0].new_full((), step, dtype=torch.float32) for step in set(steps)}
+    tensors: Any = weights, gradients, moments[EXP_AVG], moments[EXP_AVG_SQ], [], [counts[step] for step in steps]
+    torch._fused_adamw_(*tensors, **rates._asdict(), amsgrad=False, maximize=False)

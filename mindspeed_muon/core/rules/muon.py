@@ -13,15 +13,17 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from mindspeed_muon.core import kernels
 from mindspeed_muon.core.orthogonalize.newton_schulz import Peers
 from mindspeed_muon.core.plan.batching import Batcher, MatrixKind, Round
 from mindspeed_muon.core.plan.records import Record
 from mindspeed_muon.core.plan.schedule import Message, round_messages
 from mindspeed_muon.core.rules.base import Moments, Rates, Rule, decay, move_towards
-from mindspeed_muon.core.state import State
-from mindspeed_muon.core.views import BatchViews, MatrixViews, Views
+from mindspeed_muon.core.state import MASTER, State, opened, stored_masters
+from mindspeed_muon.core.views import BatchViews, MatrixViews, Views, stacked
 
 MOMENTUM = "momentum_buffer"
+_LARGE = 2**20  # elements; from here on a pass that is saved outweighs a launch for each part
 
 
 def update_scale(mode: str | None, outputs: int, inputs: int) -> float:
@@ -39,6 +41,7 @@ class Muon(Rule):
     name = "Muon"
     moments: ClassVar[tuple[str, ...]] = (MOMENTUM,)
     matrix_moments: ClassVar[tuple[str, ...]] = ()  # those that `normalize` keeps: flat, and never negative
+    normalizes: ClassVar[bool] = False  # if so, the update is widened for `normalize`
 
     batcher: Batcher
     nesterov: bool = False
@@ -49,10 +52,19 @@ class Muon(Rule):
 
     def direction(self, batch: MatrixViews, moments: Moments, gradients: list[Tensor], rates: Rates) -> Tensor:
         """Before Newton-Schulz: move the moments, and stack what is to be orthogonalised."""
-        move_towards(moments[MOMENTUM], gradients, rates.beta1)
-        stack = batch.stack(moments[MOMENTUM])
+        momenta, beta = moments[MOMENTUM], rates.beta1
+        slots = batch.slots(stack := batch.new_stack(momenta[0]))
+        if self.batcher.iteration.fused and stack.dtype == torch.float32 and not isinstance(beta, Tensor):
+            kernels.direction(momenta, gradients, slots, beta, self.nesterov)
+            return stack
+        move_towards(momenta, gradients, beta)
+        if self.nesterov and _are_large(slots) and not isinstance(beta, Tensor):
+            for momentum, gradient, slot in zip(momenta, gradients, slots, strict=True):
+                torch.lerp(momentum, gradient, 1 - beta, out=slot)
+            return stack
+        torch._foreach_copy_(slots, momenta)
         if self.nesterov:
-            move_towards(batch.slots(stack), gradients, rates.beta1)
+            move_towards(slots, gradients, beta)
         return stack
 
     def normalize(
@@ -74,17 +86,27 @@ class Muon(Rule):
         """For one sharded matrix, the number of values in each sum that `normalize` takes over its peers."""
         return []
 
-    def apply(self, batch: MatrixViews, masters: list[Tensor], update: Tensor, rates: Rates) -> None:
-        scale = self.scale(batch.kind.outputs, batch.kind.inputs)
-        if self.cautious_decay:
-            weights, rate = batch.stack(masters), rates.weight_decay / (1 if self.scaled_decay else scale)
-            update.addcmul_(weights, (update * weights).ge_(0).mul_(rate))
-        else:
-            decay(masters, (rates.lr * scale if self.scaled_decay else rates.lr) * rates.weight_decay)
-        if isinstance(rates.lr, Tensor):
-            torch._foreach_sub_(masters, batch.slots(update.mul_(rates.lr * scale)))
-        else:
-            torch._foreach_add_(masters, batch.slots(update), alpha=-rates.lr * scale)
+    def apply(self, batch: MatrixViews, states: Sequence[State], update: Tensor, rates: Rates) -> None:
+        """`update` may still be in 16 bits."""
+        scale, lr = self.scale(batch.kind.outputs, batch.kind.inputs), rates.lr
+        shrinking = (lr * scale if self.scaled_decay else lr) * rates.weight_decay
+        is_plain = not (self.cautious_decay or isinstance(lr, Tensor) or isinstance(shrinking, Tensor))
+        if is_plain and self.batcher.iteration.fused and _kernel_takes(states, batch, update):
+            with stored_masters(states, batch) as (masters, weights):
+                kernels.apply(masters, weights, batch.slots(update), 1 - shrinking, -lr * scale)
+            return
+        with opened(states, MASTER, batch) as masters:
+            if not (is_plain and update.itemsize == 2 and _are_large(masters)):
+                update = update.to(masters[0].dtype)
+            if self.cautious_decay:
+                wide, rate = stacked(batch, masters), rates.weight_decay / (1 if self.scaled_decay else scale)
+                update.addcmul_(wide, (update * wide).ge_(0).mul_(rate))
+            else:
+                decay(masters, shrinking)
+            if isinstance(lr, Tensor):
+                torch._foreach_sub_(masters, batch.slots(update.mul_(lr * scale)))
+            else:
+                torch._foreach_add_(masters, batch.slots(update), alpha=-lr * scale)
 
     def scale(self, outputs: int, inputs: int) -> float:
         return self.extra_scale * update_scale(self.scale_mode, outputs, inputs)
@@ -95,3 +117,12 @@ class Muon(Rule):
 
     def messages(self, batches: Round) -> list[Message]:
         return round_messages(batches, self.batcher.iteration, self.summed_sizes)
+
+
+def _are_large(parts: Sequence[Tensor]) -> bool:
+    return sum(part.numel() for part in parts) >= _LARGE * len(parts)
+
+
+def _kernel_takes(states: Sequence[State], batch: MatrixViews, update: Tensor) -> bool:
+    weights = {states[index].weight.dtype for index in batch.parameters}
+    return weights <= {torch.float32, torch.bfloat16} and update.dtype in (torch.float32, torch.float16)

@@ -27,6 +27,7 @@ NEURON_MOMENT = "neuron_moment"
 class NorMuon(Muon):
     name = "NorMuon"
     matrix_moments: ClassVar[tuple[str, ...]] = (NEURON_MOMENT,)
+    normalizes = True
 
     neuron_axis: int | None = None  # as a matrix lies in memory; by default its long axis, or the outputs of a square
 

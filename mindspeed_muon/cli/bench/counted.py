@@ -1,0 +1,155 @@
+"""`bench --count`: the matrices of one rank of real models, stepped at full size on the meta device."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from unittest.mock import Mock, patch
+
+import torch
+
+from mindspeed_muon import units
+from mindspeed_muon.cli.bench import contenders, roofline
+from mindspeed_muon.cli.bench.contenders import LR, UPDATE, WD, Step
+from mindspeed_muon.cli.bench.presets import RANKS
+from mindspeed_muon.cli.plan.arguments import add_arguments, complete
+from mindspeed_muon.cli.plan.buckets import buckets
+from mindspeed_muon.cli.plan.shapes import Shapes
+from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.core.engine import Engine
+from mindspeed_muon.core.plan.balance import Replicas
+from mindspeed_muon.core.plan.matrix_owners import deal_matrices
+from mindspeed_muon.core.plan.ownership import plan_ownership
+from mindspeed_muon.core.plan.records import Record
+from mindspeed_muon.core.plan.slices import equal_slices
+from mindspeed_muon.core.plan.transfers import plan_rounds
+from mindspeed_muon.core.rules import Rates, matrix_rule
+from mindspeed_muon.core.sliced_engine import SlicedEngine, overlap
+from mindspeed_muon.core.state import State
+
+LEAST_BYTES = 34  # for each parameter: momentum 12, norm and cast 10, master and weight 12
+PLAIN, FUSED = UPDATE, replace(UPDATE, use_syrk=True, fused_kernels=True)
+
+
+def main(args: Namespace) -> int:
+    print(
+        f"Counted on the meta device. Times are MODELLED, for {units.flops(roofline.FLOPS)}/s, "
+        f"{roofline.BYTES_PER_SECOND / 1e12:g} TB/s and {1e6 * roofline.LAUNCH_SECONDS:g} µs a launch."
+    )
+    for model in RANKS:
+        print(f"\n{_report(model)}", flush=True)
+    return 0
+
+
+def _report(model: str) -> str:
+    records = owned_matrices(model)
+    size, limit = sum(record.numel for record in records), limit_seconds(records)
+    entered, absent = contenders.available(matrix_shapes(records), torch.bfloat16, "meta")
+    steps = {"mindspeed_muon": whole(records, PLAIN), "  with kernels": whole(records, FUSED)}
+    steps |= {"  in slices": sliced(model, PLAIN), "  in slices, with kernels": sliced(model, FUSED)}
+    steps |= {c.name: _with_bf16_copies(c) for c in entered if c.is_peer or c.name == "plain reference"}
+    rows: list[tuple[str, ...]] = [
+        ("", "operators", "FLOPs in waves", "passes", "copies", "scratch", "modelled ms", "x limit")
+    ]
+    for name, step in steps.items():
+        counts = count(step)
+        per_parameter = (f"{total / size:.0f} B" for total in (counts.pass_bytes, counts.copy_bytes))
+        time = f"{1000 * counts.seconds:.1f}", f"{counts.seconds / limit:.2f}"
+        rows.append(
+            (name, f"{counts.launches:,}", units.flops(counts.flops), *per_parameter, units.size(counts.peak), *time)
+        )
+    rows.append(("the limit", "", "", f"{LEAST_BYTES} B", "", "", f"{1000 * limit:.1f}", "1.00"))
+    return "\n".join([f"{model}: {size / 1e6:,.0f} million parameters on the rank", units.table(rows), *absent])
+
+
+def count(step: Step) -> roofline.Roofline:
+    step()  # the first one may allocate state
+    with roofline.Roofline() as counts:
+        step()
+    return counts
+
+
+def limit_seconds(records: Sequence[Record]) -> float:
+    """Exactly one triangle of each symmetric product, in the cheaper form, and the fewest bytes; no launches."""
+    flops = sum(map(matrix_rule(FUSED, "meta").batcher.cost, records))
+    return flops / roofline.FLOPS + LEAST_BYTES * sum(r.numel for r in records) / roofline.BYTES_PER_SECOND
+
+
+def matrix_shapes(records: Sequence[Record]) -> list[tuple[int, int]]:
+    return [(b.outputs, b.inputs) for record in records for b in record.blocks for _ in range(b.count)]
+
+
+def owned_matrices(model: str) -> list[Record]:
+    """Of the rank with the most work, when whole parameters are given out."""
+    args, records = _model(model)
+    cost = matrix_rule(PLAIN, "meta").batcher.cost
+    by_rank: list[list[Record]] = [[] for _ in range(args.world_size)]
+    for record, storage in zip(records, plan_ownership(records, cost, Replicas.dense(args.world_size)), strict=True):
+        by_rank[storage[0].rank] += [record] * bool(record.blocks)
+    return max(by_rank, key=lambda own: sum(map(cost, own)))
+
+
+def whole(records: Sequence[Record], config: MuonConfig, device_type: str = "meta") -> Step:
+    engine = Engine(matrix_rule(config, device_type), records)
+    states, gradients = _states(engine.rule, records, [record.shape for record in records], device_type)
+    return partial(engine.step, states, gradients, Rates(LR, WD))
+
+
+def sliced(model: str, config: MuonConfig) -> Step:
+    """The default mode, on the rank with the most work. It packs and unpacks, but the all-to-alls are left out."""
+    (args, records), rule = _model(model), matrix_rule(config, "meta")
+    storage: list[Any] = [()] * len(records)
+    for side in (0, 1):
+        for starts, size in buckets(args, 0, [records], side, args.world_size):
+            for index, start in starts.items():
+                storage[index] = equal_slices(start, records[index].numel, size, args.world_size)
+    devices = Replicas(frozenset((rank, rank) for rank in range(args.world_size)))
+    rounds = plan_rounds(records, storage, deal_matrices(records, storage, [rule.batcher] * 2, devices), rule.batcher)
+    work = [0] * args.world_size
+    for task in (task for tasks in rounds for task in tasks):
+        work[task.owner] += sum(batch.size * rule.batcher.flops(batch.kind) for batch in task.batches)
+    rank = work.index(max(work))
+    engine = SlicedEngine(rule, records, rounds, _group(rank, args.world_size), _group(0, 1))
+    shapes = [(sum(shard.size for shard in shards if shard.rank == rank),) for shards in storage]
+    states, gradients = _states(rule, records, shapes, "meta")
+
+    def step() -> None:
+        with patch("torch.distributed.all_to_all_single", lambda *_, **__: Mock()):
+            overlap(engine.rounds(states, gradients, Rates(LR, WD)))
+
+    return step
+
+
+def _group(rank: int, size: int) -> Any:
+    return Namespace(rank=lambda: rank, size=lambda: size)
+
+
+def _model(model: str) -> tuple[Namespace, list[Record]]:
+    parser = ArgumentParser()
+    add_arguments(parser)
+    args = parser.parse_args(RANKS[model].split())
+    return args, Shapes(args, complete(args)).stage(0)[0]
+
+
+def _states(
+    rule: Any, records: Sequence[Record], shapes: Sequence[tuple[int, ...]], device_type: str
+) -> tuple[list[State], list[torch.Tensor]]:
+    """As in Megatron: bf16 weights, with fp32 masters and gradients."""
+    states = []
+    for record, shape in zip(records, shapes, strict=True):
+        master = torch.zeros(shape, device=device_type)
+        states.append(State(master.bfloat16(), {}, master).prepare(rule.moment_shapes(record, shape)))
+    return states, [torch.randn(shape, device=device_type) for shape in shapes]
+
+
+def _with_bf16_copies(contender: contenders.Contender) -> Callable[[], object]:
+    """Its parameters stand for masters, which a host then copies into its weights."""
+    masters = [parameter.detach() for parameter in contender.parameters]
+    weights = [master.bfloat16() for master in masters]
+
+    def step() -> None:
+        contender.step()
+        torch._foreach_copy_(weights, masters)
+
+    return step
