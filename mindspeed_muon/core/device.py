@@ -60,10 +60,14 @@ def fastest_layout(left: torch.Tensor, right: torch.Tensor) -> tuple[torch.Tenso
     return left, right
 
 
+def has_triton(device_type: str) -> bool:
+    return device_type == "cuda" and importlib.util.find_spec("triton") is not None
+
+
 def require_triton(flag: str, device_type: str) -> None:
     if device_type != "cuda":
         raise ValueError(f"{flag} selects a CUDA kernel, and this is a {device_type} run; remove it")
-    if importlib.util.find_spec("triton") is None:
+    if not has_triton(device_type):
         raise ValueError(f"{flag} needs Triton; pip install triton, or remove it")
 
 

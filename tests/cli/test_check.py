@@ -28,6 +28,7 @@ FAULTS = {
     ),
     "overlap against none": ("mindspeed_muon.mcore.buckets._OwnerBucketGroup.finish_param_sync", lambda *_, **__: None),
     "save and load": ("mindspeed_muon.mcore.checkpoint.saved_shards._copy", lambda *_: True),
+    "the flags that save memory": ("mindspeed_muon.core.narrow.add_remainders", lambda *_: None),
 }
 
 

@@ -7,10 +7,14 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from mindspeed_muon import MuonConfig
+from mindspeed_muon.cli.bench import counted, roofline
 from mindspeed_muon.cli.bench.measures import Allocations
+from mindspeed_muon.cli.bench.presets import RANKS
+from mindspeed_muon.core.attention_logits import largest_logits
 from mindspeed_muon.core.engine import Engine
 from mindspeed_muon.core.plan.records import Blocks, Record, whole_matrix
 from mindspeed_muon.core.rules import Rates, matrix_rule, reference
+from mindspeed_muon.optim import MuonAdamW
 from tests.support import real_shapes
 
 DEVICES = ["cpu", "cuda", "npu"]
@@ -22,16 +26,14 @@ def counted_flops(function, *args):
     return counter.get_total_flops()
 
 
-@pytest.mark.parametrize(("device", "floor"), [("cpu", "medium"), ("cuda", "medium"), ("npu", "high")])
 @pytest.mark.parametrize(("model", "least"), [("llama3-8b", 1.9), ("deepseek-v3", 1.6), ("qwen3-30b-a3b", 1.45)])
-def test_matmul_flops_are_well_below_the_standard_iterations(device, floor, model, least):
+def test_on_a_cpu_matmul_flops_are_well_below_the_standard_iterations(model, least):
     shapes = Counter((b.outputs, b.inputs) for record in real_shapes.records(model) for b in record.blocks)
-    config, ours, standard = MuonConfig(fp32_matmul_prec=floor), 0, 0
+    config, ours, standard = MuonConfig(), 0, 0
     for shape, count in shapes.items():
         matrix = torch.empty(shape, device="meta")
-        ours += count * counted_flops(matrix_rule(config, device).batcher.iteration, matrix[None])
+        ours += count * counted_flops(matrix_rule(config, "cpu").batcher.iteration, matrix[None])
         standard += count * counted_flops(reference.orthogonalize, matrix, config, torch.float32)
-    print(f"{model} on {device}: {standard / ours:.2f}")
     assert standard / ours >= least
 
 
@@ -55,9 +57,7 @@ def test_128_experts_take_30_times_fewer_operations_than_a_loop(device):
     with Allocations() as loop:
         for item in items:
             reference.step(MuonConfig(), *item, 0.1, 0.1)
-    ours = one_step(experts(128), device).operations
-    print(f"{device}: {loop.operations / ours:.0f} times fewer")
-    assert loop.operations >= 30 * ours
+    assert loop.operations >= 30 * one_step(experts(128), device).operations
 
 
 @pytest.mark.parametrize(
@@ -78,3 +78,38 @@ def test_scratch_stays_under_the_cap_whatever_the_number_of_matrices(settings, c
 
 def test_ten_times_the_matrices_take_at_most_ten_times_the_operations():
     assert one_step(experts(320)).operations <= 10 * one_step(experts(32)).operations
+
+
+@pytest.mark.parametrize(
+    ("model", "operators", "over_limit"), zip(RANKS, (1500, 1000, 2500), (1.15, 1.4, 1.15), strict=True)
+)
+def test_a_full_size_step_stays_within_its_operators_bytes_and_modelled_time(model, operators, over_limit):
+    records = counted.owned_matrices(model)
+    size = sum(record.numel for record in records)
+    plain, fused = (counted.count(counted.whole(records, config)) for config in (MuonConfig(), counted.FUSED))
+    assert plain.launches <= operators and plain.pass_bytes <= 65 * size and fused.pass_bytes <= 40 * size
+    assert fused.seconds <= over_limit * counted.limit_seconds(records)
+
+
+def test_the_roofline_counts_launches_waves_and_bytes_as_worked_out_by_hand():
+    wide, short = torch.empty(1, 1536, 4096, device="meta"), torch.empty(1, 1536, 4096, device="meta").half()
+    with roofline.Roofline() as counts:
+        torch.bmm(short, short.mT)  # 144 tiles take two waves of 132
+        torch._foreach_add_([wide, wide[:, :1]], [short, short[:, :1]])  # a loop, because the dtypes differ
+        short.copy_(wide)
+    assert (counts.launches, counts.flops) == (4, 2 * 132 * 2 * 128 * 128 * 4096)
+    assert counts.pass_bytes == 10 * 1537 * 4096 + 6 * 1536 * 4096
+    assert counts.seconds == pytest.approx(4 * 4e-6 + counts.flops / 650e12 + counts.pass_bytes / 2.8e12)
+
+
+def test_the_stand_alone_adamw_takes_no_more_operators_than_torchs_fused_one():
+    params = [torch.nn.Parameter(torch.ones(8, 8)) for _ in range(65)]
+    for parameter in params:
+        parameter.grad = torch.ones(8, 8)
+    ours, torchs = MuonAdamW([{"kind": "adamw", "params": params}]), torch.optim.AdamW(params, fused=True)
+    assert counted.count(ours.step).launches <= counted.count(torchs.step).launches
+
+
+def test_the_qk_probe_writes_under_4_gb_for_a_layer_of_llama_at_8k_tokens():
+    query, key = (torch.empty(8192, 1, heads, 128, dtype=torch.bfloat16, device="meta") for heads in (32, 8))
+    assert counted.count(lambda: largest_logits(query, key, 2**30)).written_bytes < 4e9

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from mindspeed_muon import MuonConfig
+from mindspeed_muon.cli.check import kernels as check_kernels
 from mindspeed_muon.core import kernels
 from mindspeed_muon.core.attention_logits import Packing, largest_logits
 from mindspeed_muon.core.engine import Engine
@@ -100,6 +101,13 @@ def attention_maxima():
             torch.testing.assert_close(largest_logits(query, key, 2**20, fused=True, **options), expected)
 
 
+def the_check_command():
+    with patch.object(check_kernels, "_WIDTH", 16):
+        assert "within" in check_kernels.against_plain(DEVICE)
+        with patch.object(kernels, "apply", lambda *_: None), pytest.raises(RuntimeError, match="--muon-fused-kernels"):
+            check_kernels.against_plain(DEVICE)
+
+
 def compile_for_sm_90():
     """Each launch of the tests above is compiled instead."""
     from triton.backends.compiler import GPUTarget
@@ -125,7 +133,9 @@ def compile_for_sm_90():
     assert all("wgmma" in compiled[name, None]["ptx"] for name in ("_symmetric_product", "_largest_logits"))
 
 
-@pytest.mark.parametrize("check", [symmetric_products, whole_steps, stored_forms, attention_maxima, compile_for_sm_90])
+@pytest.mark.parametrize(
+    "check", [symmetric_products, whole_steps, stored_forms, attention_maxima, the_check_command, compile_for_sm_90]
+)
 def test_the_kernels(tmp_path, check):
     interprets = DEVICE == "cpu" and check is not compile_for_sm_90
     code = f"import torch; from tests.core.test_kernels import *; torch.manual_seed(0); {check.__name__}()"

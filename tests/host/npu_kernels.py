@@ -137,6 +137,7 @@ class _CompiledGmm:
 
 _OF_TORCH_NPU = (
     npu_fusion_attention,
+    npu_fusion_attention_grad,
     npu_fusion_attention_v2,
     npu_rms_norm,
     npu_swiglu,

@@ -18,9 +18,8 @@ def _clip_on_given_maxima(flags, maxima, options):
     size, groups = (latent.NOPE + latent.ROPE, 8) if options else (4, 4)
     query, key = torch.zeros(1, 1, 8, size), torch.zeros(1, 1, groups, size)
     query[..., 0], key[..., 0] = torch.tensor(maxima) / getattr(attention.core_attention, "scale", size**-0.5), 1
-    hooks = attention.core_attention._forward_pre_hooks
-    (hook,) = (hooks[number] for number in attention.core_attention._forward_pre_hooks_with_kwargs)
-    hook(attention.core_attention, (query, key), {})
+    attention.core_attention.forward = lambda query, key: query
+    attention.core_attention(query, key)
     trainer.optimizer.step()
     return runs.snapshot(trainer)
 
@@ -98,7 +97,7 @@ def test_clipped_training_equals_one_rank(ranks, layout):
 def _packed_maxima():
     trainer = runs.make_trainer(f"{STILL} --qk-clip")
     attention, probe = trainer.models[0].decoder.layers[0].self_attention, trainer.optimizer._probe
-    attention.core_attention.forward = lambda *args, **kwargs: None  # Megatron's own takes no packed input
+    attention.core_attention.forward = lambda *args, **kwargs: args  # Megatron's own takes no packed input
     query, key = torch.ones(6, 8, 4), torch.ones(6, 4, 4)
     query[4], key[0], query[2] = 3, 2, 50  # across sequences, and padding
     edges = {"cu_seqlens_q": torch.tensor([0, 2, 5]), "cu_seqlens_q_padded": torch.tensor([0, 3, 6])}
@@ -129,5 +128,30 @@ def _refusal_under_cp():
     return True
 
 
-def test_context_parallelism_is_refused(ranks):
+def test_context_parallelism_is_refused_where_the_kernel_tells_no_maximum(ranks):
     assert all(ranks(2, _refusal_under_cp))
+
+
+def _as_transformer_engine(model):
+    """As Megatron wraps it from 0.16: a running maximum for each head."""
+    core = model.decoder.layers[0].self_attention.core_attention
+    core.current_max_attn_logits, attend = torch.full((8,), 1e4), core.forward
+
+    def forward(*args, **kwargs):
+        found = torch.arange(8.0) + 10 * torch.distributed.get_rank()
+        before = core.current_max_attn_logits
+        core.current_max_attn_logits = found if before is None else torch.maximum(before, found)
+        return attend(*args, **kwargs)
+
+    core.forward = forward
+
+
+def _maxima_under_cp():
+    trainer = runs.make_trainer(f"{STILL} --qk-clip", cp=2, prepare=_as_transformer_engine)
+    trainer._run(trainer.text.training_batch(0), forward_only=False)
+    core = trainer.models[0].decoder.layers[0].self_attention.core_attention
+    return trainer.optimizer._probe.maxima(torch.device("cpu"))[0].tolist(), core.current_max_attn_logits.tolist()
+
+
+def test_transformer_engines_maxima_serve_under_context_parallelism_and_the_hosts_own_count_goes_on(ranks):
+    assert ranks(2, _maxima_under_cp) == [([11, 13, 15, 17], [1e4] * 8)] * 2

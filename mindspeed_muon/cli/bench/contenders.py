@@ -5,7 +5,6 @@ That is five steps of the `simple` table on Nesterov momentum, scaled by shape, 
 
 import contextlib
 import importlib
-import importlib.util
 import os
 import sys
 from argparse import Namespace
@@ -19,6 +18,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.core.device import has_triton
 from mindspeed_muon.core.orthogonalize.coefficients import coefficients
 from mindspeed_muon.core.plan.records import whole_matrix
 from mindspeed_muon.core.rules import reference
@@ -61,7 +61,7 @@ def _gradient(rows: int, columns: int) -> Tensor:
 def available(shapes: list[tuple[int, int]], dtype: torch.dtype, device_type: str) -> tuple[list[Contender], list[str]]:
     """Those that run here at this precision, and a line for each of the others."""
     own = {"mindspeed_muon": _ours, "plain reference": _reference}
-    if device_type == "cuda" and importlib.util.find_spec("triton"):
+    if has_triton(device_type):
         own["mindspeed_muon, kernels"] = _ours_with_kernels
     peers = {
         "torch.optim.Muon": _torch,

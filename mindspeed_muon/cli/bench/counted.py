@@ -17,6 +17,8 @@ from mindspeed_muon.cli.plan.arguments import add_arguments, complete
 from mindspeed_muon.cli.plan.buckets import buckets
 from mindspeed_muon.cli.plan.shapes import Shapes
 from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.core.attention_logits import largest_logits
+from mindspeed_muon.core.device import scratch_bytes
 from mindspeed_muon.core.engine import Engine
 from mindspeed_muon.core.plan.balance import Replicas
 from mindspeed_muon.core.plan.matrix_owners import deal_matrices
@@ -39,6 +41,9 @@ def main(args: Namespace) -> int:
     )
     for model in RANKS:
         print(f"\n{_report(model)}", flush=True)
+    query, key = (torch.empty(8192, 1, heads, 128, dtype=torch.bfloat16, device="meta") for heads in (32, 8))
+    probe = count(partial(largest_logits, query, key, scratch_bytes("meta")))
+    print(f"\nQK-clip's plain probe writes {probe.written_bytes / 1e9:.1f} GB for a layer of Llama-3 8B at 8k tokens")
     return 0
 
 

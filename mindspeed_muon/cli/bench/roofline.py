@@ -21,7 +21,7 @@ class Roofline(Allocations):
 
     def __init__(self) -> None:
         super().__init__()
-        self.launches = self.flops = self.pass_bytes = self.copy_bytes = 0
+        self.launches = self.flops = self.pass_bytes = self.copy_bytes = self.written_bytes = 0
         self.seconds = 0.0
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -29,7 +29,8 @@ class Roofline(Allocations):
         name, tensors = operator.__name__.partition(".")[0], _tensors((args, kwargs, result))
         if operator.is_view or name in _NO_KERNEL or operator.namespace == "c10d" or not tensors:
             return result
-        moved, flops = _traffic(operator, name, args, kwargs or {}, result), 0
+        read, written = _traffic(operator, name, args, kwargs or {}, result)
+        moved, flops, self.written_bytes = read + written, 0, self.written_bytes + written
         if name in _PRODUCTS:
             flops = _flops_in_waves(args[_PRODUCTS[name]], result, is_triangle=name == "symmetric_product")
             if name in ("addmm", "baddbmm"):  # torch copies the addend into the result first
@@ -49,7 +50,7 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def _traffic(operator: Any, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+def _traffic(operator: Any, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> tuple[int, int]:
     """Each input is read once and each output written once."""
     read, written = dict[int, int](), dict[int, int]()
     for place, argument in enumerate(operator._schema.arguments):
@@ -59,7 +60,7 @@ def _traffic(operator: Any, name: str, args: Any, kwargs: dict[str, Any], result
             read.update({} if only_written else {id(tensor): tensor.nbytes})
             written.update({id(tensor): tensor.nbytes} if is_written else {})
     written.update({id(tensor): tensor.nbytes for tensor in _tensors(result)})
-    return sum(read.values()) + sum(written.values())
+    return sum(read.values()), sum(written.values())
 
 
 def _flops_in_waves(left: Tensor, result: Tensor, is_triangle: bool) -> int:

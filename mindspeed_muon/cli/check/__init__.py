@@ -9,11 +9,12 @@ from pathlib import Path
 import torch.distributed as dist
 
 from mindspeed_muon.cli import ranks
-from mindspeed_muon.cli.check import numerics, versions
+from mindspeed_muon.cli.check import kernels, numerics, versions
 from mindspeed_muon.cli.flag_files import Parser
 from mindspeed_muon.cli.model_flags import positive_int
 from mindspeed_muon.cli.train import arguments, switch_on
 from mindspeed_muon.core.agreement import gather
+from mindspeed_muon.core.device import has_triton
 
 
 def main(flags: list[str]) -> int:
@@ -42,6 +43,8 @@ def check(args: Namespace, device_type: str) -> int:
         "16-bit Newton-Schulz against fp64": lambda: numerics.low_precision(device_type),
         "sharded against whole": lambda: numerics.sharded(device_type),
     }
+    if has_triton(device_type):
+        checks["the kernels against plain torch"] = lambda: kernels.against_plain(device_type)
     hidden_size = args.hidden_size or (256 if device_type == "cpu" else 4096)
     if has_megatron:
         training = importlib.import_module("mindspeed_muon.cli.check.training")  # Megatron may be imported only now

@@ -1,7 +1,7 @@
 """Timing the choices that depend on the cluster. A run never times them itself, so that it stays reproducible."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -12,10 +12,12 @@ from mindspeed_muon.cli.check.training import OVERLAP, make_trainer
 from mindspeed_muon.cli.ranks import say
 from mindspeed_muon.config import CHOICES, MuonConfig, flag
 from mindspeed_muon.core.agreement import gather
+from mindspeed_muon.core.device import has_triton, traits
 from mindspeed_muon.core.engine import Engine
 from mindspeed_muon.core.rules import Rates, matrix_rule
 
 _ADAM = "beside Megatron's Adam"
+_DEFAULTS = "defaults"
 _CLEAR_GAIN = 1.05  # less than this is noise, and the default stays
 
 
@@ -31,18 +33,34 @@ def recommend(hidden_size: int, device_type: str) -> None:
         parameter.record for parameter in trainers["reduce"].optimizer.owned.trainable if parameter.record.blocks
     ]
     weights, gradients = ([torch.randn(record.shape, device=device_type) for record in records] for _ in range(2))
-    updates: dict[str, Callable[[], object]] = {}
-    for algorithm in CHOICES["ns_algorithm"]:
-        engine = Engine(matrix_rule(MuonConfig(ns_algorithm=algorithm), device_type), records)
-        updates[algorithm] = partial(engine.step, engine.new_states(weights), gradients, Rates(lr=0.0))
-    chosen = [_fastest("grad_sync", steps, device_type), _fastest("ns_algorithm", updates, device_type)]
-    say(f"Flags for this cluster: --optimizer muon --use-distributed-optimizer {' '.join(chosen)}")
+    states, configs = Engine(matrix_rule(MuonConfig(), device_type), records).new_states(weights), _tunings(device_type)
+
+    def update(config: MuonConfig) -> Callable[[], object]:
+        return partial(Engine(matrix_rule(config, device_type), records).step, states, gradients, Rates(lr=0.0))
+
+    mode = _fastest(flag("grad_sync"), steps, CHOICES["grad_sync"], device_type)
+    tuning = _fastest("the update", {name: update(c) for name, c in configs.items()}, list(configs), device_type)
+    chosen = f"--muon-grad-sync {mode} {tuning.replace(_DEFAULTS, '')}".strip()
+    say(f"Flags for this cluster: --optimizer muon --use-distributed-optimizer {chosen}")
 
 
-def _fastest(field: str, actions: dict[str, Callable[[], object]], device_type: str) -> str:
+def _tunings(device_type: str) -> dict[str, MuonConfig]:
+    """Ways to the same update, by their flags."""
+    rows = traits(device_type).panel_rows
+    configs = {_DEFAULTS: MuonConfig()}
+    configs |= {f"--muon-ns-algorithm {form}": MuonConfig(ns_algorithm=form) for form in ("standard", "gram")}
+    configs |= {f"--muon-panel-rows {n}": MuonConfig(panel_rows=n) for n in (rows // 4, rows // 2, 2 * rows, 64 * rows)}
+    if has_triton(device_type):
+        configs["--muon-fused-kernels"] = MuonConfig(fused_kernels=True)
+        configs["--muon-fused-kernels --muon-use-syrk"] = MuonConfig(fused_kernels=True, use_syrk=True)
+    return configs
+
+
+def _fastest(title: str, actions: dict[str, Callable[[], object]], choices: Sequence[str], device_type: str) -> str:
+    """The first of the choices is the default."""
     own = interleaved(actions, 5, device_type, before=dist.barrier)
     everyone = gather({name: statistics.median(times) for name, times in own.items()})
     seconds = {name: max(medians[name] for medians in everyone) for name in actions}
-    say(f"time  {flag(field)}: " + ", ".join(f"{name} {1000 * time:.1f} ms" for name, time in seconds.items()))
-    best, default = min(CHOICES[field], key=seconds.__getitem__), getattr(MuonConfig, field)
-    return f"{flag(field)} {best if seconds[default] > _CLEAR_GAIN * seconds[best] else default}"
+    say(f"time  {title}: " + ", ".join(f"{name} {1000 * time:.1f} ms" for name, time in seconds.items()))
+    best = min(choices, key=seconds.__getitem__)
+    return best if seconds[choices[0]] > _CLEAR_GAIN * seconds[best] else choices[0]
