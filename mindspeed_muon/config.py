@@ -111,10 +111,10 @@ class MuonConfig:
         False, SWITCH, "Triton kernels for the passes around Newton-Schulz, and for QK-clip's maximum (CUDA only)."
     )
     panel_rows: int | None = _tuning(
-        None, integer_from(16), "Least rows in a panel of a symmetric product (1024 on an accelerator, 96 on a CPU)."
+        None, integer_from(16), "Least rows in a panel of a symmetric product (1024 on an accelerator, 128 on a CPU)."
     )
     scratch_mb: float | None = _tuning(
-        None, _MEBIBYTES, "Cap on the temporary memory of a step, in MiB (default 1024 on an accelerator, 16 on a CPU)."
+        None, _MEBIBYTES, "Cap on the temporary memory of a step, in MiB (default 1024 on an accelerator, 6 on a CPU)."
     )
 
     tp_mode: str = _tuning(

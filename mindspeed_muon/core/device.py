@@ -26,7 +26,7 @@ class Traits:
 
 TRAITS = {
     # A CPU wants its batch in cache; an accelerator wants few, large kernels.
-    "cpu": Traits(backend="gloo", fast_16_bit=False, panel_rows=96, scratch_mb=16, panels_in_place=False),
+    "cpu": Traits(backend="gloo", fast_16_bit=False, panel_rows=128, scratch_mb=6, panels_in_place=False),
     "cuda": Traits(backend="nccl", fast_16_bit=True, panel_rows=1024, scratch_mb=1024),
     "npu": Traits(
         backend="hccl", fast_16_bit=True, panel_rows=1024, scratch_mb=1024, has_bf16_amax=False, rounds_once=False

@@ -19,6 +19,7 @@ from mindspeed_muon.core.orthogonalize.symmetric import Panels, symmetric_produc
 
 # Rounding gives R small negative eigenvalues, which grow with each step until R is formed afresh from X.
 _GRAM_SEGMENT_LENGTHS = (2, 3)
+_MILD = 8  # up to this ratio of b to c, completing the square cancels no digit that matters
 _TINY = 1e-30
 
 
@@ -99,8 +100,9 @@ class NewtonSchulz:
         """The product of a segment's steps, as a matrix plus a multiple of the identity."""
         product = self._product
         (a, b, c), *rest = segment
-        if not (rest or self.rounds_once) and c > 0:
-            # b R and c R² are large and nearly cancel, so neither may be rounded alone. Complete the square instead.
+        if not rest and c > 0 and (not self.rounds_once or (gram.itemsize > 2 and abs(b) < _MILD * c)):
+            # Complete the square. In fp32 that spares the copy of two addends. Where baddbmm rounds each term it is a
+            # must: b R and c R² are large and nearly cancel.
             gram.diagonal(dim1=1, dim2=2).add_(b / (2 * c))
             factor = product(gram, gram).mul_(c)
             factor.diagonal(dim1=1, dim2=2).add_(a - b * b / (4 * c))
