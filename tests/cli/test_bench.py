@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from mindspeed_muon.cli import main
+from mindspeed_muon.cli.bench import counted
 from mindspeed_muon.cli.bench.measures import Allocations
+from mindspeed_muon.cli.bench.presets import RANKS
 from mindspeed_muon.cli.bench.timing import interleaved
 from tests.host.launching import HAS_BUILT_IN_MUON
 from tests.support.processes import execute
@@ -59,3 +61,14 @@ def test_scratch_is_the_most_that_is_held_at_once():
         del first, second
         given.mul_(2).clone()
     assert (counts.peak, counts.held) == (800, 0)
+
+
+def test_counting_shows_our_modes_beside_the_loop_and_the_limit_and_calls_its_times_modelled(capsys, monkeypatch):
+    monkeypatch.delenv("MINDSPEED", raising=False)
+    small = {"small": f"{next(iter(RANKS.values()))} --num-layers 4 --world-size 4"}
+    monkeypatch.setattr(counted, "RANKS", small)
+    assert main(["bench", "--count"]) == 0
+    output = capsys.readouterr().out
+    ratios = {name.strip(): float(x) for name, x in re.findall(r"^  (.+?)  +\d.* (\d\.\d\d)$", output, re.MULTILINE)}
+    order = ["the limit", "with kernels", "in slices, with kernels", "mindspeed_muon", "in slices", "plain reference"]
+    assert sorted(order, key=ratios.__getitem__) == order and "MODELLED" in output
