@@ -1,5 +1,6 @@
 """The hosts' flags that save Adam's memory. Each becomes the same saving for Muon, and the host never acts on it."""
 
+import importlib
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,9 +11,7 @@ import torch
 
 from mindspeed_muon.config import MuonConfig, destination, flag
 from mindspeed_muon.core.device import setting
-from mindspeed_muon.hosts import releases
 
-_VALIDATES_LATE = 21
 _HIDDEN = "muon_hidden_"
 _MINDSPEEDS: dict[str, dict[str, Any]] = {
     "reuse_fp32_param": {"master_remainders": True},
@@ -102,7 +101,8 @@ def hide_from_mindspeed(early_args: Any) -> bool:
 
 
 def config_check() -> str:
-    method = "validate" if releases.imported() >= _VALIDATES_LATE else "__post_init__"
+    config = importlib.import_module("megatron.core.optimizer").OptimizerConfig
+    method = "__post_init__" if hasattr(config, "__post_init__") else "validate"  # from 0.21
     return f"megatron.core.optimizer.optimizer_config.OptimizerConfig.{method}"
 
 

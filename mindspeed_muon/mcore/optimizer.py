@@ -1,7 +1,7 @@
 """The one optimizer object that Megatron sees, for matrices and scalars, dense and expert."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -22,6 +22,7 @@ from mindspeed_muon.mcore.statistics import global_norms, global_zero_count
 
 class MuonOptimizer(MegatronOptimizer):
     is_stub_optimizer = False  # a rank that owns nothing still takes part in every collective
+    new_hosts_adam: Callable[[bool], Any]  # distributed or not, on the same model; the plugin's factory sets it
 
     def __init__(
         self,

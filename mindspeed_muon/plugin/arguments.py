@@ -7,6 +7,11 @@ from mindspeed_muon.config import CHOICES, SETTINGS, MuonConfig, destination, fl
 from mindspeed_muon.hosts.settings import OPTIMIZER_NAMES
 
 _HELP = {name: about["help"] for name, about in SETTINGS.items() if about["help"]}
+# These steer the host's load, so they are no settings of the optimizer.
+_SWITCHES = {
+    "--muon-from-adam": "Also go on from a checkpoint of Adam, with its schedule, masters and moments.",
+    "--muon-to-adam": "With --optimizer adam: also go on from a checkpoint of Muon, with its schedule.",
+}
 
 
 def add_arguments(parser: ArgumentParser) -> dict[str, Any]:
@@ -20,7 +25,21 @@ def add_arguments(parser: ArgumentParser) -> dict[str, Any]:
         elif existing[flag(name)].help != text:
             _allow(existing[flag(name)], CHOICES.get(name, ()))
             hosts_defaults[name] = existing[flag(name)].default
+    for name, text in _SWITCHES.items():
+        if name not in existing:
+            group.add_argument(name, action="store_true", help=text)
     return hosts_defaults
+
+
+def check_switches(args: object) -> None:
+    for name, needed in (("--muon-from-adam", "muon"), ("--muon-to-adam", "adam")):
+        if getattr(args, name[2:].replace("-", "_"), False):
+            if str(getattr(args, "optimizer", "adam")).removeprefix("dist_") != needed:
+                raise ValueError(f"{name} has no effect without --optimizer {needed}; give that, or remove it")
+            if not getattr(args, "load", True):
+                raise ValueError(f"{name} has no effect without --load; add that, or remove it")
+            for other in filter(lambda other: getattr(args, other, False), ("no_load_optim", "finetune")):
+                raise ValueError(f"{name} has no effect with --{other.replace('_', '-')}; remove one of them")
 
 
 def _allow(action: Action | None, choices: tuple[str, ...]) -> None:

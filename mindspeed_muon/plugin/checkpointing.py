@@ -18,11 +18,12 @@ from mindspeed_muon.mcore.checkpoint.header import CheckpointError
 from mindspeed_muon.mcore.checkpoint.save_and_load import Loading, Saving, naming_the_file, saving
 from mindspeed_muon.plugin.calls import Call
 
-_loading: ContextVar[Loading | None] = ContextVar("loading", default=None)
+# The load that is under way, and the changes to the host's options that end with it.
+_loading: ContextVar[tuple[Loading, ExitStack] | None] = ContextVar("loading", default=None)
 _NON_PERSISTENT = (11, "non_persistent_ckpt")
 
 
-def _model_file(folder: Path) -> Path:
+def model_file(folder: Path) -> Path:
     """The host's own name for it."""
     name = Path(importlib.import_module("megatron.training.checkpointing").get_checkpoint_name("", 0))
     return folder.joinpath(*name.parts[-2:])
@@ -45,11 +46,11 @@ def save_checkpoint_wrapper(host_save: Callable[..., Any]) -> Callable[..., Any]
             return call.run(Saving(call.optimizer, None))
         options = host.checkpoint_options()
         root, form = Path(kwargs.get("save") or options.save), kwargs.get("ckpt_format") or options.ckpt_format
-        model_file = _model_file if form == "torch" and host.saves_optimizer() else None
+        own_file = model_file if form == "torch" and host.saves_optimizer() else None
         iteration = None if kwargs.get("release") else call.argument(0, "iteration")
         _require_atomic_tracker(root)
         with (
-            saving(call.optimizer, root, iteration, model_file, _may_be_local()) as (target, optimizer),
+            saving(call.optimizer, root, iteration, own_file, _may_be_local()) as (target, optimizer),
             ExitStack() as redirected,
         ):
             if target != root:
@@ -102,9 +103,13 @@ def load_checkpoint_wrapper(host_load: Callable[..., Any]) -> Callable[..., Any]
             is_local = _may_be_local() and any(gather((folder / ".staging").is_dir()))
             directory.finish_interrupted_swap(folder, disks.survey(folder) if is_local else None)
             directory.require_tracker_on_all_or_none(folder)
-        token = _loading.set(loading := Loading(call.optimizer))
+        from_adam = getattr(host.globals.get_args(), "muon_from_adam", False) and host.loads_optimizer()
+        loading, changes = Loading(call.optimizer, from_adam), ExitStack()
+        token = _loading.set((loading, changes))
         try:
-            result = call.run(loading)
+            with changes:
+                result = call.run(loading)
+            loading.finish()
         except CheckpointError as error:
             if _may_be_local() and str(error).endswith("is missing"):
                 raise CheckpointError(f"{error}; {disks.MERGE_DISKS}") from error
@@ -130,19 +135,22 @@ def load_checkpoint_wrapper(host_load: Callable[..., Any]) -> Callable[..., Any]
 def load_base_checkpoint_wrapper(host_read: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(host_read)
     def load_base_checkpoint(*args: Any, **kwargs: Any) -> Any:
-        call, loading = Call(host_read, args, kwargs), _loading.get()
+        call, under_way = Call(host_read, args, kwargs), _loading.get()
         root, step = call.argument(0, "load_dir"), getattr(hosts.current().checkpoint_options(), "ckpt_step", None)
-        if loading is None or root is None:
+        if under_way is None or root is None:
             return call.run()
+        loading, changes = under_way
         # A sharded read is collective, so the ranks cannot stop in it to agree on a failure.
         is_sharded = call.argument(3, "sharded_state_dict") is not None
         with nullcontext() if is_sharded else failing_together(CheckpointError):
-            with naming_the_file(Path(root), step, _model_file):
+            with naming_the_file(Path(root), step, model_file):
                 result = checkpoint, path, *_ = call.run()
             if not (checkpoint is None or (isinstance(checkpoint, dict) and "checkpoint_version" in checkpoint)):
                 raise CheckpointError(f"{path} is not a Megatron checkpoint")
         if checkpoint is not None and not is_sharded:
             loading.found(Path(path), checkpoint)
+            if loading.adam and loading.adam.is_distributed:
+                changes.enter_context(hosts.current().as_if_distributed(hosts.current().globals.get_args()))
         return result
 
     return load_base_checkpoint

@@ -31,9 +31,19 @@ def muon_factory(host_factory: Callable[..., Any], current_args: Callable[[], ob
         # Those that no validation has taken over, as in a program with a loop of its own.
         memory_flags.announce([n for each in (current_args(), config) for n in memory_flags.take_over(copy.copy(each))])
         named = dict(zip(host.factory_arguments[: len(args)], args, strict=True))
-        return host.build_optimizer(config, muon=config_from(current_args(), config), **named, **kwargs)
+        optimizer = host.build_optimizer(config, muon=config_from(current_args(), config), **named, **kwargs)
+        optimizer.new_hosts_adam = lambda distributed: host_factory(_for_adam(config, distributed), *args, **kwargs)
+        return optimizer
 
     return get_megatron_optimizer
+
+
+def _for_adam(config: Any, distributed: bool) -> Any:
+    config = copy.copy(config)
+    memory_flags.take_over(config)
+    config.optimizer, config.use_distributed_optimizer = "adam", distributed
+    config.use_layer_wise_distributed_optimizer = False
+    return config
 
 
 def get_megatron_muon_optimizer(

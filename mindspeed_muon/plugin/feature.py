@@ -11,7 +11,7 @@ from mindspeed_muon.config import flag
 from mindspeed_muon.hosts import memory_flags, releases, settings
 from mindspeed_muon.hosts.refusals import refuse_unsupported
 from mindspeed_muon.hosts.settings import is_selected
-from mindspeed_muon.plugin.arguments import add_arguments, changed_settings
+from mindspeed_muon.plugin.arguments import add_arguments, changed_settings, check_switches
 
 
 class MuonOptimizerFeature:
@@ -60,6 +60,8 @@ class MuonOptimizerFeature:
 
     def check_flags(self, args: Any) -> None:
         """The part of validation that needs no Megatron."""
+        if not dataclasses.is_dataclass(args):
+            check_switches(args)
         if is_selected(args):
             refuse_unsupported(settings.config_from(args), args)
         elif not dataclasses.is_dataclass(args):
@@ -71,12 +73,15 @@ class MuonOptimizerFeature:
         """Nothing has to change before Megatron is imported."""
 
     def register_patches(self, patch_manager: Any, args: Any) -> None:
-        if not is_selected(args):
-            return
-        from mindspeed_muon.plugin.patches import register  # imports Megatron
+        if is_selected(args):
+            from mindspeed_muon.plugin.patches import register  # imports Megatron
 
-        self._args = args
-        register(patch_manager, self.get_megatron_optimizer_wrapper)
+            self._args = args
+            register(patch_manager, self.get_megatron_optimizer_wrapper)
+        elif getattr(args, "muon_to_adam", False):
+            from mindspeed_muon.plugin.patches import register_way_back
+
+            register_way_back(patch_manager)
 
     def get_megatron_optimizer_wrapper(self, host_factory: Callable[..., Any]) -> Callable[..., Any]:
         """OptimizerConfig drops the fields that it does not know, so the factory reads the arguments from here."""

@@ -84,10 +84,10 @@ class _PatchesOnly:
 
     def register_patches(self, patch_manager: Any, args: Any) -> None:
         vars(args).update(vars(read_command_line()))  # its early look at the command line misreads --optimizer=muon
+        MuonOptimizerFeature.register_patches(self.feature, patch_manager, args)
         if is_selected(args):
             from mindspeed_muon.plugin.training import should_disable_forward_pre_hook_wrapper  # imports Megatron
 
-            MuonOptimizerFeature.register_patches(self.feature, patch_manager, args)
             own_copy = f"{hosts.current().own_training}.should_disable_forward_pre_hook"
             patch_manager.register_patch(own_copy, should_disable_forward_pre_hook_wrapper)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from mindspeed_muon import hosts
 from mindspeed_muon.hosts.settings import print_args_wrapper
-from mindspeed_muon.plugin import checkpointing, factory, training
+from mindspeed_muon.plugin import checkpointing, factory, to_adam, training
 
 
 def register(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
@@ -27,3 +27,7 @@ def register(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
         }
     for target, wrapper in wrappers.items():
         patch_manager.register_patch(target, wrapper)
+
+
+def register_way_back(patch_manager: Any) -> None:
+    patch_manager.register_patch(f"{hosts.current().checkpointing}.load_checkpoint", to_adam.load_checkpoint_wrapper)

@@ -215,3 +215,14 @@ def test_lora_starts_from_hugging_face_weights_and_resumes_from_its_adapters_alo
     next((tmp_path / "adapters").glob("*/*/muon_rank_00001.pt")).unlink()
     refused = launch(2, resuming)
     assert refused.status != 0 and not refused.losses and "muon_rank_00001.pt is missing" in refused.text
+
+
+def test_a_script_goes_on_from_its_adam_checkpoint_and_back(tmp_path):
+    flags = f"{example('pretrain_qwen3_30b_a3b_4K_ptd', 'reuse-fp32-param swap-optimizer')} {OVERLAP} --train-iters 6"
+    flags += " --lr-decay-style linear --expert-model-parallel-size 2"
+    whole, going_on = train(2, flags, ""), f"{flags} --save {tmp_path} --load {tmp_path} --exit-interval 2"
+    logs = [train(2, going_on, "")]
+    logs.append(train(2, f"{going_on} {MUON} --muon-from-adam --muon-exclude * --swap-optimizer"))
+    logs.append(train(2, f"{going_on} --muon-to-adam"))
+    assert logs[1].losses == pytest.approx(whole.losses[2:4], abs=1e-3)
+    assert [rate for log in logs for rate in log.values("learning rate")] == whole.values("learning rate")

@@ -4,6 +4,7 @@ The yardstick is a run that pretrain_gpt.py of 0.12.1 logged and saved under the
 EMERGING_OPTIMIZERS names, for the tests beside a host's own Muon, the folders that have its library: `16=path:17=...`.
 """
 
+import math
 import os
 import re
 import shutil
@@ -11,7 +12,18 @@ import shutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.host.launching import FAKE_NPU, MEGATRON_LM, MINDSPEED, ON_CPU, OURS, RELEASES, release_of, start
+from tests.host.launching import (
+    FAKE_NPU,
+    MEGATRON_LM,
+    MINDSPEED,
+    ON_CPU,
+    OURS,
+    RELEASES,
+    TINY,
+    needs_megatron,
+    release_of,
+    start,
+)
 from tests.support.released import PRETRAINED, RELEASED, expected_log
 
 HOSTS = [pytest.param((path, OURS), id=f"0.{release_of(path)}") for path in filter(None, [MEGATRON_LM, *RELEASES])]
@@ -150,3 +162,41 @@ def test_megatrons_memory_flags_become_ours_and_resume_the_yardstick(run, tmp_pa
     (line,) = re.findall("mindspeed_muon: --optimizer-cpu-offload becomes (.*)", log.text)
     assert line.startswith("--muon-offload --muon-offload-fraction 0.5; --use-precision-aware-optimizer becomes")
     assert "--muon-master-remainders --muon-state-dtype bf16;" in line and "in host memory" in log.text
+
+
+FROM_ADAM = {
+    "distributed, torch_dist": "--use-distributed-optimizer --ckpt-format torch_dist",
+    "distributed, torch": f"--use-distributed-optimizer {OVERLAP} --ckpt-format torch",
+    "replicated, torch_dist": "--ckpt-format torch_dist",
+    "replicated, torch": "--ckpt-format torch",
+}
+SWITCHING = TINY.replace(ON_CPU, "--tokenizer-type NullTokenizer --vocab-size 4095 --bf16 --lr-warmup-iters 2")
+
+
+@pytest.mark.parametrize("form", FROM_ADAM)
+def test_with_every_matrix_excluded_a_run_from_adam_is_adams_own(run, tmp_path, form):
+    if not (MEGATRON_LM or form == "distributed, torch_dist"):
+        pytest.skip("the other forms run with the host tests")
+    flags = f"{SWITCHING} {FROM_ADAM[form]}"
+    adam = run(f"{flags} --save {tmp_path}/adam")
+    assert adam.status == 0, adam.text[-4000:]
+    for tracker in (tmp_path / "adam").glob("latest_*"):  # under --ckpt-step, 0.12 reads the last save's moments
+        tracker.write_text("3") if tracker.suffix == ".txt" else tracker.unlink()
+    ours = run(f"{flags} --load {tmp_path}/adam --optimizer muon --muon-from-adam --muon-exclude *")
+    assert_ends_as(ours, {name: adam.values(name) for name in ("lm loss", "grad norm", "params norm")}, 1.1e-3)
+    assert ours.values("learning rate") == adam.values("learning rate")[3:]
+
+
+@needs_megatron
+@pytest.mark.parametrize("form", ["torch", "torch_dist"])
+def test_to_muon_at_another_size_and_back_with_the_flags_left_in_the_script(run, tmp_path, form):
+    flags = f"{SWITCHING} --use-distributed-optimizer --ckpt-format {form} --load {tmp_path}/run --save {tmp_path}/run"
+    flags += " --train-iters 8 --exit-interval 2"
+    muon = "--optimizer muon --muon-from-adam --muon-master-remainders"
+    logs = [run(flags)]
+    refused = run(f"{flags} --optimizer muon")
+    assert refused.status != 0 and "add --muon-from-adam" in refused.text, refused.text[-2000:]
+    logs += [run(f"{flags} {muon}", ranks=1), run(f"{flags} {muon}"), run(f"{flags} --muon-to-adam")]
+    assert all(log.status == 0 for log in logs), [log.text[-2000:] for log in logs if log.status]
+    cosine = [1.5e-3 * (1 + math.cos(math.pi * step / 6)) for step in range(7)]
+    assert [rate for log in logs for rate in log.values("learning rate")] == pytest.approx([1.5e-3, *cosine], abs=1e-8)

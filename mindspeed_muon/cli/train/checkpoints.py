@@ -74,8 +74,9 @@ def load(trainer: Trainer) -> bool:
     with failing_together(CheckpointError), naming_the_file(args.load, None, _model_file):
         state = dist_checkpointing.load_common_state_dict(str(source)) if sharded else load_tensors(path)
         _check_contents(state, path, trainer, resume)
+    keeps_schedule, resume = resume, resume and not (args.muon_to_adam and KEY in state["optimizer"])
     if isinstance(optimizer, MuonOptimizer):
-        optimizer = Loading(optimizer)
+        optimizer = Loading(optimizer, args.muon_from_adam and resume)
         optimizer.found(path, state)
     if sharded:
         wanted = model_states(trainer.models, sharded=True)
@@ -87,11 +88,13 @@ def load(trainer: Trainer) -> bool:
         _load_models(trainer, state, path)
     if resume:
         optimizer.load_state_dict(state["optimizer"])
+        if isinstance(optimizer, Loading):
+            optimizer.finish()
     else:
         optimizer.reload_model_params()
     if not afresh:
         trainer.iteration = state["iteration"]
-    trainer.scheduler.step(increment=state["schedule"] if resume else 0)
+    trainer.scheduler.step(increment=state["schedule"] if keeps_schedule else 0)
     return True
 
 
@@ -103,8 +106,9 @@ def _check_contents(state: Any, path: Path, trainer: Trainer, resume: bool) -> N
             raise CheckpointError(f"{path} holds a model whose {name.replace('_', '-')} is {saved}, not {current}")
     if resume and "optimizer" not in state:
         raise CheckpointError(f"{path} holds no optimizer state; {START_AFRESH}")
-    if resume and not isinstance(trainer.optimizer, MuonOptimizer) and KEY in state["optimizer"]:
-        raise CheckpointError(f"{path} holds Muon's state, not Adam's; {START_AFRESH}")
+    takes_muons = isinstance(trainer.optimizer, MuonOptimizer) or trainer.args.muon_to_adam
+    if resume and not takes_muons and KEY in state["optimizer"]:
+        raise CheckpointError(f"{path} holds Muon's state, not Adam's; add --muon-to-adam, or {START_AFRESH}")
 
 
 def _load_models(trainer: Trainer, state: dict[str, Any], path: Path) -> None:

@@ -27,7 +27,10 @@ def make_header(owned: RankState) -> dict[str, Any]:
 
 def read_header(state: object, where: str) -> dict[str, Any]:
     if not isinstance(state, dict) or KEY not in state:
-        raise CheckpointError(f"{where} holds the state of another optimizer, not Muon's; {START_AFRESH}")
+        raise CheckpointError(
+            f"{where} holds the state of another optimizer, not Muon's. If that is Adam, add --muon-from-adam to go on "
+            f"from it; else {START_AFRESH}, and the schedule too"
+        )
     header: dict[str, Any] = state[KEY]
     if header["version"] > FORMAT_VERSION:
         raise CheckpointError(

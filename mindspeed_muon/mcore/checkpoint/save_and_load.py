@@ -13,6 +13,7 @@ from torch.distributed.checkpoint import CheckpointException
 from mindspeed_muon.core.agreement import failing_together
 from mindspeed_muon.mcore.checkpoint import directory, disks, rank_files, sharded
 from mindspeed_muon.mcore.checkpoint.data_files import DataFiles, find_unreadable
+from mindspeed_muon.mcore.checkpoint.from_adam import BorrowedAdam
 from mindspeed_muon.mcore.checkpoint.header import KEY, CheckpointError, read_header
 from mindspeed_muon.mcore.optimizer import MuonOptimizer
 
@@ -54,6 +55,12 @@ class Loading(_Proxy):
     """Make it on all ranks, and call `found` before the state is asked for."""
 
     left_state_unread = False
+    adam: BorrowedAdam | None = None
+
+    def __init__(self, optimizer: MuonOptimizer, from_adam: bool = False) -> None:
+        """With `from_adam`, a checkpoint of Adam is loaded too; then call `finish` after the load."""
+        super().__init__(optimizer)
+        self._from_adam, self._adam_is_loaded = from_adam, False
 
     def found(self, path: Path, checkpoint: dict[str, Any]) -> None:
         """`path` is this rank's model file (`torch`), or the directory (`torch_dist`) with its common state."""
@@ -64,8 +71,23 @@ class Loading(_Proxy):
             if path.is_dir():
                 self._files = DataFiles(path)
                 self._files.check()
+        if self._from_adam and state is not None and not (is_ours or self._other or self.adam):
+            self.adam = BorrowedAdam(self._optimizer, checkpoint)
 
-    def sharded_state_dict(self, model_state: Any, *_: Any, **__: Any) -> dict[str, Any]:
+    def finish(self) -> None:
+        if self.adam:
+            if self._adam_is_loaded:  # not if the host took it for a release, which has no state to go on from
+                self.adam.hand_over()
+            self.adam.release()
+            self.adam = None
+
+    def load_parameter_state(self, *args: Any, **kwargs: Any) -> None:
+        assert self.adam, "the host asks this of its distributed Adam only"
+        self.adam.adam.load_parameter_state(*args, **kwargs)
+
+    def sharded_state_dict(self, model_state: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.adam:
+            return self.adam.adam.sharded_state_dict(model_state, *args, **kwargs)
         if self._other:
             self._header, stored = self._other.sharded(self._files.keys)
         else:
@@ -80,6 +102,10 @@ class Loading(_Proxy):
 
     def load_state_dict(self, state: Any) -> None:
         self.left_state_unread = False
+        if self.adam:
+            self._adam_is_loaded = True
+            self.adam.adam.load_state_dict(state)
+            return
         if sharded.is_sharded(state):
             state = {**state, KEY: self._header}
         else:
