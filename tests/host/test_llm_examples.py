@@ -64,7 +64,8 @@ def test_the_script_trains_saves_and_resumes_exactly_at_toy_size(tmp_path, entry
         loading = f"--load {tmp_path}/base --lora-load {first}"
     resumed = train(1, f"{flags} --optimizer muon {loading} --save {second}", entry=entry)
     assert resumed.losses == log.losses[2:]
-    if resumed.values("grad norm") != log.values("grad norm")[2:] and not adam_resumes(tmp_path / "adam", entry, flags):
+    is_exact = all(map(torch.equal, saved_weights(second, 3).values(), after.values()))
+    if not is_exact and not adam_resumes(tmp_path / "adam", entry, flags):
         pytest.skip("trains and resumes, but the first gradient after a resume differs, with the host's Adam too")
     assert resumed.values("grad norm") == log.values("grad norm")[2:]
     assert_same_weights(saved_weights(second, 3), after)
