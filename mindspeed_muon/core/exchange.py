@@ -77,7 +77,7 @@ class Parcels:
             self._size += size
 
     def buffer(self, device: torch.device) -> Tensor:
-        return torch.empty(self._size, dtype=torch.float32, device=device)
+        return torch.empty(self._size, dtype=torch.promote_types(self._dtype, torch.float32), device=device)
 
     def put(self, buffer: Tensor, pieces: Sequence[Piece], values: Sequence[Tensor], scaled: bool) -> None:
         """Values of any size need to be `scaled` to fit 16 bits, which overwrites them."""
@@ -85,10 +85,10 @@ class Parcels:
             scales = torch.stack(torch._foreach_norm(list(values))).clamp(min=_LEAST_NORM).div_(_PACKED_NORM)
             torch._foreach_mul_(list(values), scales.reciprocal().unbind())
             torch._foreach_copy_(self._scales(buffer, pieces), scales.unbind())
-        torch._foreach_copy_(self._values(buffer, pieces), list(values))
+        torch._foreach_copy_(self._values(buffer, pieces, values), list(values))
 
     def take(self, buffer: Tensor, pieces: Sequence[Piece], targets: Sequence[Tensor], scaled: bool) -> None:
-        torch._foreach_copy_(list(targets), self._values(buffer, pieces))
+        torch._foreach_copy_(list(targets), self._values(buffer, pieces, targets))
         if scaled and self._dtype.itemsize < WORD:
             torch._foreach_mul_(list(targets), self._scales(buffer, pieces))
 
@@ -100,9 +100,10 @@ class Parcels:
     def _scales(self, buffer: Tensor, pieces: Sequence[Piece]) -> list[Tensor]:
         return [buffer[self._starts[piece]] for piece in pieces]
 
-    def _values(self, buffer: Tensor, pieces: Sequence[Piece]) -> list[Tensor]:
-        values, per_word = buffer.view(self._dtype), WORD // self._dtype.itemsize
-        return [values.narrow(0, (self._starts[piece] + (per_word > 1)) * per_word, piece.size) for piece in pieces]
+    def _values(self, buffer: Tensor, pieces: Sequence[Piece], like: Sequence[Tensor]) -> list[Tensor]:
+        values, per_word = buffer.view(self._dtype), buffer.itemsize // self._dtype.itemsize
+        runs = [values.narrow(0, (self._starts[piece] + (per_word > 1)) * per_word, piece.size) for piece in pieces]
+        return [run if other.ndim == 1 else run.view(other.shape) for run, other in zip(runs, like, strict=True)]
 
 
 def move(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_muon.config import FRACTION, NON_NEGATIVE, SWITCH, Values
+from mindspeed_muon.optim import dtensors
 
 Group = dict[str, Any]
 
@@ -91,12 +92,38 @@ def without_numpy(value: Any) -> Any:
     return value.tolist() if type(value).__module__ == "numpy" else value
 
 
+def name_of(group: Group, index: int) -> str:
+    """`parameter_groups` lists the names, and so does torch when it is given `named_parameters()`."""
+    parameter, names = group["params"][index], group.get("names") or group.get("param_names") or ()
+    if len(names) == len(group["params"]):
+        return str(names[index])
+    inside = f" ({parameter._fqns[0]}, ...)" if getattr(parameter, "_fqns", None) else ""
+    return f"parameter {index} of its group{inside}, of shape {tuple(parameter.shape)},"
+
+
+def is_flattened(parameter: Tensor) -> bool:
+    """FSDP1 marks its flat parameter and, with use_orig_params, the pieces of it that stand in for the originals."""
+    return getattr(parameter, "_is_flat_param", False) or getattr(parameter, "_fsdp_flattened", False)
+
+
+def flattened_error(name: str) -> ValueError:
+    return ValueError(f"FSDP has flattened {name.rstrip(',')}, and Muon needs its shape; use fully_shard (FSDP2)")
+
+
+def check_storage(group: Group, why_no_dtensors: str | None) -> None:
+    for index, parameter in enumerate(group["params"]):
+        if is_flattened(parameter):
+            raise flattened_error(name_of(group, index))
+        if dtensors.is_dtensor(parameter) and (reason := why_no_dtensors or dtensors.why_not_followed(parameter)):
+            raise ValueError(f"{name_of(group, index)} is a DTensor, and {reason}")
+
+
 def check_parameters(group: Group, least_dimensions: int = 0) -> None:
-    for parameter in group["params"]:
-        if hasattr(parameter, "device_mesh"):
-            raise ValueError("a DTensor parameter is sharded, and these optimizers need whole ones; use DDP, not FSDP")
-        if getattr(parameter, "_is_flat_param", False) or getattr(parameter, "_fsdp_flattened", False):
-            raise ValueError("FSDP has flattened a parameter, and these optimizers need whole ones; use DDP, not FSDP")
+    for index, parameter in enumerate(group["params"]):
+        if is_flattened(parameter):
+            raise flattened_error(name_of(group, index))
+        if getattr(parameter, "muon_blocks", None) is not None and group.get("kind") != "adamw":
+            raise ValueError(f"{name_of(group, index)} sets muon_blocks, which only Muon for Megatron reads; delete it")
         if not parameter.is_floating_point():
             raise ValueError(f"a parameter has dtype {parameter.dtype}; give real floating-point parameters")
         if parameter.ndim < least_dimensions or not parameter.numel():

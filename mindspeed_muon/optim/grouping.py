@@ -35,7 +35,8 @@ def parameter_groups(
     for use in found:
         uses[use.parameter].append(use)
     tables = {use.parameter for use in found if isinstance(use.module, nn.Embedding | nn.EmbeddingBag)}
-    settled = _excluded(trainable, exclude) | head_parameters(model) | tables
+    excluded = _excluded(trainable, exclude)
+    settled = excluded | head_parameters(model) | tables
     orders = layouts.expert_orders(found)
 
     named: dict[tuple[tuple[str, Any], ...], dict[str, Tensor]] = defaultdict(dict)
@@ -44,6 +45,11 @@ def parameter_groups(
         readings = [layouts.matrix_layout(use, orders) for use in uses[parameter]]
         agreed = readings and all(reading == readings[0] for reading in readings)
         layout = readings[0] if agreed and parameter not in settled else None
+        declared = None if parameter in excluded else getattr(parameter, "use_muon", None)
+        if declared is not None:
+            checks.require(not declared or parameter.ndim > 1, f"{name}.use_muon", declared, "it only for a matrix")
+            layout = ((readings[0] if agreed else None) or {}) if declared else None
+            settled.add(parameter)
         if layout is None:
             decays = sum(size > 1 for size in parameter.shape) > 1 and not any(map(_is_elementwise, uses[parameter]))
             options = {"kind": "adamw", "lr": adamw_lr, "weight_decay": weight_decay if decays else 0.0}
@@ -61,9 +67,8 @@ def parameter_groups(
 
 def _check_shapes_are_real(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
-        # FSDP marks its flat parameter and, with use_orig_params, the pieces of it that stand in for the originals.
-        if getattr(parameter, "_is_flat_param", False) or getattr(parameter, "_fsdp_flattened", False):
-            raise ValueError(f"FSDP has flattened {name}, and Muon needs whole matrices; use DDP, not FSDP")
+        if checks.is_flattened(parameter):
+            raise checks.flattened_error(name)
         if isinstance(parameter, nn.UninitializedParameter):
             raise ValueError(f"{name} has no shape yet; run a forward pass through the lazy module first")
 

@@ -1,7 +1,7 @@
 """Muon for the hidden matrices of a plain PyTorch model."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -48,7 +48,8 @@ class Muon(SavingOptimizer):
         ns_dtype: Of the iteration. By default fp16 on an accelerator, fp32 on a CPU, and fp64 for fp64 parameters.
         process_group: The ranks that are replicas (default: all). They share the matrices out and exchange the new
             weights. Averaging the gradients remains DDP's job.
-        shard: With False, each rank does all the work and sends nothing.
+        shard: With False, each rank does all the work and sends nothing. With "state", it keeps only the momentum of
+            its own matrices, and `state_dict` needs `consolidate_state_dict` first.
         compile: Compile each group's update as one graph.
         state_dtype: `torch.bfloat16` halves the moments. Arithmetic stays in fp32.
         master_remainders: Keep 16 more bits for each bf16 weight, so that small updates add up as they do in fp32.
@@ -70,13 +71,17 @@ class Muon(SavingOptimizer):
         coefficients: str | Sequence[tuple[float, float, float]] = "simple",
         ns_dtype: torch.dtype | None = None,
         process_group: dist.ProcessGroup | None = None,
-        shard: bool = True,
+        shard: bool | Literal["state"] = True,
         compile: bool = False,
         state_dtype: torch.dtype | None = None,
         master_remainders: bool = False,
     ) -> None:
-        checks.require(shard or process_group is None, "process_group", process_group, "none with shard=False")
-        self._compile = compile
+        checks.check("shard", shard, checks.among(True, False, "state"))
+        checks.require(bool(shard) or process_group is None, "process_group", process_group, "none with shard=False")
+        self._compile, self._shards_state = compile, shard == "state"
+        given = {"compile": compile, "process_group": process_group is not None, "shard": shard in (False, "state")}
+        for name in filter(given.get, given):
+            self._why_no_dtensors = f"{name} is for whole parameters; remove it"
         defaults = {
             "lr": lr,
             "momentum": momentum,

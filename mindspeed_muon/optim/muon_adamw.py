@@ -58,8 +58,19 @@ class MuonAdamW(SavingOptimizer):
     ) -> None:
         super().__init__(param_groups, {}, None, state_dtype, master_remainders)
 
+    def add_param_group(self, param_group: Group) -> None:
+        """Each kind has its own defaults, so `defaults` is only for schedulers, which look there for a base rate."""
+        shown, self.defaults = self.defaults, {}
+        try:
+            super().add_param_group(param_group)
+        finally:
+            self.defaults = shown
+        base = next((group for group in self.param_groups if group["kind"] == "adamw"), self.param_groups[0])
+        self.defaults = {"lr": float(base.get("initial_lr", base["lr"])), "momentum": _DEFAULTS["muon"]["momentum"]}
+
     def _options(self, group: Group) -> Mapping[str, Values]:
-        return _OPTIONS[checks.check("kind", group.get("kind"), _COMMON["kind"])]
+        options = _OPTIONS[checks.check("kind", group.get("kind"), _COMMON["kind"])]
+        return {**options, "momentum": FRACTION} if _is_cycled(group) else options
 
     def _implied(self, group: Group) -> Group:
         return dict.fromkeys(["use_muon", "cautious", "cautious_wd"], group["kind"] == "muon")
@@ -83,7 +94,14 @@ class MuonAdamW(SavingOptimizer):
 
     def _rates(self, group: Group) -> rules.Rates:
         rest = (*group["betas"], group["eps"]) if group["kind"] == "adamw" else (group["momentum"], group["beta2"] or 0)
+        if _is_cycled(group):
+            rest = group["momentum"], *rest[1:]
         return rules.Rates(checks.learning_rate(group), *map(float, (group["weight_decay"], *rest)))
+
+
+def _is_cycled(group: Group) -> bool:
+    """OneCycleLR and CyclicLR set one key in all groups. In AdamW's, it stands for the first beta."""
+    return "max_momentum" in group and "momentum" in group
 
 
 class DistMuonAdamW(MuonAdamW):
@@ -95,7 +113,8 @@ class DistMuonAdamW(MuonAdamW):
         state_dtype, master_remainders: As for `Muon`.
     """
 
-    _averages_gradients = True
+    _averages_gradients = _shards_state = True
+    _why_no_dtensors = "DistMuonAdamW takes the place of DDP and FSDP; use MuonAdamW"
     # A GradScaler then always calls `step`, and leaves the skipping to us: an overflow on one rank must stop all.
     _step_supports_amp_scaling = True
 

@@ -1,18 +1,24 @@
 """Ranks that hold the same parameters, and share out their state and their updates."""
 
+import hashlib
+import pickle
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from itertools import zip_longest
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_muon.core.agreement import gather
+from mindspeed_muon.core.device import scratch_bytes
 from mindspeed_muon.core.exchange import send
 from mindspeed_muon.core.plan.schedule import gradient_messages, weight_messages
 from mindspeed_muon.core.plan.storage import BufferLayout, Shard, Storage
 
-_BUCKET_ELEMENTS = 2**25  # for each rank
+T = TypeVar("T")
+Plan = Mapping[Tensor, Storage]
+_IN_FLIGHT = 3  # buckets, of gradients and weights together
 
 
 def default_group(process_group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
@@ -21,19 +27,31 @@ def default_group(process_group: dist.ProcessGroup | None) -> dist.ProcessGroup 
     return process_group
 
 
+def gather(value: T, device: torch.device, group: dist.ProcessGroup) -> list[T]:
+    """torch's object collectives use the current device, which is the first on all ranks unless a script sets it."""
+    data, sizes = bytearray(pickle.dumps(value)), torch.zeros(group.size(), dtype=torch.int32, device=device)
+    sizes[group.rank()] = len(data)
+    dist.all_reduce(sizes, group=group)
+    own = torch.frombuffer(data.ljust(int(sizes.max())), dtype=torch.uint8).to(device)
+    dist.all_gather(parts := [torch.empty_like(own) for _ in range(group.size())], own, group=group)
+    return [pickle.loads(bytes(part.tolist())) for part in parts]  # the padding is not read
+
+
 def require_same(parameters: Sequence[Tensor], group: dist.ProcessGroup) -> None:
     prints = [(tuple(p.shape), str(p.dtype), p.detach().flatten()[:8].tolist()) for p in parameters]
-    if len(set(gather(repr(prints), group))) > 1:
+    if len(set(gather(hashlib.sha256(repr(prints).encode()).digest(), parameters[0].device, group))) > 1:
         raise ValueError(
             "the ranks of the process group hold different parameters, so they cannot share the work; "
             "start them from the same weights, as DDP does, or pass the group of ranks that are replicas"
         )
 
 
-def where_state_is(plan: Sequence[Storage], has_state: Sequence[bool], group: dist.ProcessGroup) -> list[Storage]:
+def where_state_is(
+    plan: Sequence[Storage], has_state: Sequence[bool], device: torch.device, group: dist.ProcessGroup
+) -> list[Storage]:
     """A parameter that has replaced another, and taken over its state, stays with the rank that holds that state."""
     kept = []
-    for storage, holds in zip(plan, zip(*gather(has_state, group), strict=True), strict=True):
+    for storage, holds in zip(plan, zip(*gather(has_state, device, group), strict=True), strict=True):
         is_elsewhere = len(storage) == 1 and any(holds) and not holds[storage[0].rank]
         kept.append((Shard(holds.index(True), 0, storage[0].stop),) if is_elsewhere else storage)
     return kept
@@ -45,50 +63,99 @@ def on_any_rank(flags: Sequence[bool], device: torch.device, group: dist.Process
     return counts.bool().tolist()
 
 
-def buckets(parameters: list[Tensor], group: dist.ProcessGroup | None) -> Iterator[list[Tensor]]:
-    """Several buckets let one be computed while the next is still on the wire."""
-    start = filled = 0
-    for stop, parameter in enumerate(parameters, start=1):
-        filled += parameter.numel()
-        if stop == len(parameters) or (group and filled >= _BUCKET_ELEMENTS * group.size()):
-            yield parameters[start:stop]
-            start, filled = stop, 0
+def waves(parameters: list[Tensor], plan: Plan, ranks: int) -> Iterator[list[Tensor]]:
+    """What the owners compute at one time. Each wave has work for all of them, and like goes with like."""
+    by_owner = defaultdict(list)
+    for parameter in sorted(parameters, key=lambda parameter: -parameter.numel()):
+        by_owner[plan[parameter][0].rank if len(plan[parameter]) == 1 else ranks].append(parameter)
+    for turn in zip_longest(*(_portions(by_owner[owner], ranks) for owner in sorted(by_owner)), fillvalue=[]):
+        yield [parameter for portion in turn for parameter in portion]
 
 
-class Bucket:
-    """Parameters that travel in one flat buffer. Each method starts its messages, and returns how to await them."""
+def _portions(tensors: Sequence[Tensor], share: int = 1) -> Iterator[list[Tensor]]:
+    """Each fills at most that share of a bucket, or is a single tensor. Buckets take half of the scratch, in fp32."""
+    most = scratch_bytes(tensors[0].device.type) // (2 * _IN_FLIGHT * 4 * share)
+    portion, filled = list[Tensor](), 0
+    for tensor in tensors:
+        if portion and filled + tensor.numel() > most:
+            yield portion
+            portion, filled = [], 0
+        portion.append(tensor)
+        filled += tensor.numel()
+    yield portion
 
-    def __init__(self, parameters: list[Tensor], plan: Mapping[Tensor, Storage], group: dist.ProcessGroup) -> None:
-        self._parameters, self._group = parameters, group
-        self._layout = BufferLayout.by_owner([plan[parameter] for parameter in parameters])
 
-    def average_gradients(self) -> Callable[[], list[Tensor]]:
-        dtype = torch.promote_types(self._parameters[0].dtype, torch.float32)
-        buffer, views = self._filled([parameter.grad for parameter in self._parameters], dtype)
-        pending = send(gradient_messages(self._layout), buffer.div_(self._group.size()), self._group)
-        return lambda: pending.wait() or views  # type: ignore[func-returns-value]
+class Transfers:
+    """The messages of one step. Only a few buckets exist at once: a new one first waits for the oldest."""
 
-    def broadcast_weights(self) -> Callable[[], object]:
-        buffer, views = self._filled(self._parameters, self._parameters[0].dtype)
-        pending = send(weight_messages(self._layout), buffer, self._group)
-        return lambda: pending.wait() or torch._foreach_copy_(self._parameters, views)  # type: ignore[func-returns-value]
+    def __init__(self, plan: Plan, group: dist.ProcessGroup) -> None:
+        self._plan, self._group = plan, group
+        self._running: deque[Callable[[], None]] = deque()
+        self._averages: dict[Tensor, Tensor | None] = {}
 
-    def _filled(self, tensors: Sequence[Tensor | None], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
-        buffer = torch.zeros(self._layout.size, dtype=dtype, device=self._parameters[0].device)
-        views = self._layout.views(buffer, self._parameters)
+    def start_averaging(self, parameters: list[Tensor]) -> None:
+        for bucket in _portions(parameters):
+            self.finish(leave=_IN_FLIGHT - 1)
+            self._running.append(self._reduce(bucket))
+
+    def averages(self, parameters: list[Tensor]) -> list[Tensor | None]:
+        """This rank's shard of each mean gradient, if it has one."""
+        while parameters[-1] not in self._averages:
+            self._running.popleft()()
+        return [self._averages.pop(parameter) for parameter in parameters]
+
+    def start_broadcasting(self, tensors: dict[Tensor, Tensor]) -> None:
+        """A tensor for each parameter, from the parameter's owners."""
+        for bucket in _portions(list(tensors)):
+            self.finish(leave=_IN_FLIGHT - 1)
+            self._running.append(self._broadcast(bucket, [tensors[parameter] for parameter in bucket]))
+
+    def finish(self, leave: int = 0) -> None:
+        while len(self._running) > leave:
+            self._running.popleft()()
+
+    def _reduce(self, bucket: list[Tensor]) -> Callable[[], None]:
+        dtype = torch.promote_types(bucket[0].dtype, torch.float32)
+        layout, buffer, views = self._filled(bucket, [parameter.grad for parameter in bucket], dtype)
+        pending = send(gradient_messages(layout), buffer.div_(self._group.size()), self._group)
+
+        def finish() -> None:
+            pending.wait()
+            for parameter, view in zip(bucket, views, strict=True):  # as copies, so that the buffer can go
+                own = (shard.of(view).clone() for shard in self._plan[parameter] if shard.rank == self._group.rank())
+                self._averages[parameter] = next(own, None)
+
+        return finish
+
+    def _broadcast(self, bucket: list[Tensor], tensors: list[Tensor]) -> Callable[[], None]:
+        layout, buffer, views = self._filled(bucket, tensors, tensors[0].dtype)
+        pending = send(weight_messages(layout), buffer, self._group)
+
+        def finish() -> None:
+            pending.wait()
+            torch._foreach_copy_(tensors, views)
+
+        return finish
+
+    def _filled(
+        self, bucket: list[Tensor], tensors: Sequence[Tensor | None], dtype: torch.dtype
+    ) -> tuple[BufferLayout, Tensor, list[Tensor]]:
+        layout = BufferLayout.by_owner([self._plan[parameter] for parameter in bucket])
+        buffer = torch.zeros(layout.size, dtype=dtype, device=bucket[0].device)
+        views = layout.views(buffer, bucket)
         if pairs := [(view, tensor) for view, tensor in zip(views, tensors, strict=True) if tensor is not None]:
             torch._foreach_copy_([view for view, _ in pairs], [tensor for _, tensor in pairs])
-        return buffer, views
+        return layout, buffer, views
 
 
 def whole_state(
-    own: Mapping[str, Any], shape: torch.Size, storage: Storage, group: dist.ProcessGroup
+    own: Mapping[str, Any], parameter: Tensor, storage: Storage, group: dist.ProcessGroup
 ) -> dict[str, Any]:
     """One parameter's state from all its owners, on the CPU of every rank."""
-    parts = []
+    parts, shape = [], parameter.shape
     for shard in storage:
         box = [{name: value.cpu() if isinstance(value, Tensor) else value for name, value in own.items()}]
-        dist.broadcast_object_list(box, dist.get_global_rank(group, shard.rank), group)
+        dist.broadcast_object_list(box, dist.get_global_rank(group, shard.rank), group, parameter.device)
         parts += box
     if len(parts) == 1:
         return parts[0]

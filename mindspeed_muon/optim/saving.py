@@ -4,38 +4,51 @@ import warnings
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_muon.gloo import let_gloo_settle
-from mindspeed_muon.optim import checks, replicas
+from mindspeed_muon.optim import checks, dtensors, replicas
 from mindspeed_muon.optim.base import REMAINDER, EngineOptimizer
 from mindspeed_muon.optim.checks import Group
 
 
 class SavingOptimizer(EngineOptimizer):
     _consolidated: dict[Tensor, dict[str, Any]] | None = None
+    _has_state = False
 
     def _step(self) -> None:
-        self._consolidated = None
+        self._consolidated, self._has_state = None, True
         super()._step()
 
+    @torch.no_grad()
     def consolidate_state_dict(self, to: int | None = 0) -> None:
         """Call on all ranks. Then `state_dict` on rank `to` of the group, or on all for None, gives the whole state."""
-        if self._ranks is None:
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        if not (self._shards_state or any(map(dtensors.is_dtensor, parameters))):
             return
-        self._place()
-        keeps, whole = to in (None, self._ranks.rank()), {}
-        for parameter, storage in self._plan.items():
-            state = replicas.whole_state(self.state.get(parameter, {}), parameter.shape, storage, self._ranks)
+        ranks: Any = self._ranks or dist.group.WORLD
+        keeps, whole = to in (None, ranks.rank()), {}
+        if self._shards_state:
+            self._place(ranks)
+        for parameter in parameters:
+            state = self.state.get(parameter, {})
+            if self._shards_state:
+                state = replicas.whole_state(state, parameter, self._plan[parameter], ranks)
+            else:
+                state = {name: dtensors.whole(state[name]) for name in sorted(state)}
+                state = {n: v.to("cpu", copy=True) if keeps and isinstance(v, Tensor) else v for n, v in state.items()}
             if keeps and state:
                 whole[parameter] = state
         self._consolidated = whole if keeps else None
-        let_gloo_settle(self._ranks)  # this is often a script's last collective
+        let_gloo_settle(ranks)  # this is often a script's last collective
 
     def state_dict(self) -> dict[str, Any]:
-        if self._ranks is not None and self._consolidated is None:
+        # Until it has state on some rank, there is nothing to consolidate, and accelerate asks at once.
+        if self._shards_state and self._consolidated is None and self._has_state:
             raise RuntimeError(
-                "this rank holds only its share of the state; call consolidate_state_dict() on all ranks first"
+                "this rank holds only its share of the state; call consolidate_state_dict() on all ranks first. "
+                "If a trainer saves for you, use MuonAdamW, or Muon with shard=True"
             )
         own = self.state
         if self._consolidated is not None:
@@ -48,7 +61,7 @@ class SavingOptimizer(EngineOptimizer):
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes the whole state, on every rank, at any world size. torch would round it to the parameters' dtype."""
+        """Takes the whole state, or DTensors, on every rank. torch would round it to the parameters' dtype."""
         before = {"state": self.state, "param_groups": self.param_groups, "_plan": self._plan}
         try:
             self.param_groups = _grouped_as_saved(self.param_groups, state_dict["param_groups"])
@@ -56,7 +69,9 @@ class SavingOptimizer(EngineOptimizer):
             self._plan, self._consolidated = {}, None
             for group in self.param_groups:
                 self._check(group)
-            self._place()
+            if self._ranks and self._shards_state and (state_dict["state"] or self._has_state):
+                self._place(self._ranks)
+                self._has_state = True
             for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
                 for parameter, key in zip(group["params"], saved["params"], strict=True):
                     self._load(parameter, group, state_dict["state"].get(key, {}))
@@ -65,20 +80,25 @@ class SavingOptimizer(EngineOptimizer):
             raise ValueError(f"the state dict does not fit this optimizer: {error}") from error
 
     def _load(self, parameter: Tensor, group: Group, saved: dict[str, Any]) -> None:
-        record, shard = self._record(parameter, group), self._own_shard(parameter)
+        record = self._record(parameter, group)
         rule = self._rule(group, parameter, bool(record.blocks))
         found = {name: tuple(value.shape) for name, value in saved.items() if name not in ("step", REMAINDER)}
         if saved and found != (wanted := rule.moment_shapes(record, record.shape)):
             raise ValueError(f"it has {found} where {wanted} is needed")
-        if saved and shard:
-            state = self._state(parameter, shard.of(parameter.detach()), record, rule)
-            for name in found:
-                state.write(name, shard.of(saved[name]) if name in rule.moments else saved[name])
+        if saved and (shard := self._own_shard(parameter)):
+
+            def own(value: Tensor) -> Tensor:
+                part = dtensors.own_part(value, parameter)
+                return part if dtensors.is_dtensor(parameter) else shard.of(part)
+
+            state = self._state(parameter, own(parameter.detach()), record, rule)
+            for name in sorted(found):
+                state.write(name, own(saved[name]) if name in rule.moments else dtensors.whole(saved[name]))
             if REMAINDER in saved and state.master is not None:
-                state.master.copy_(shard.of(saved[REMAINDER]))
+                state.master.copy_(own(saved[REMAINDER]))
             elif REMAINDER in saved and parameter.dtype == torch.bfloat16:
                 warnings.warn("without master_remainders=True, the saved remainders are dropped", stacklevel=1)
-            state.moments.update({"step": int(saved["step"])} if "step" in saved else {})
+            self.state[parameter].update({"step": int(saved["step"])} if "step" in saved else {})
 
 
 def _grouped_as_saved(groups: list[Group], saved: list[Group]) -> list[Group]:

@@ -21,7 +21,7 @@ def groups(params):
 
 def _set_up(name):
     params = parameters(MATRICES + (REST if name == "DistMuonAdamW" else [(3, 8, 8)]))
-    return params, DistMuonAdamW(groups(params)) if name == "DistMuonAdamW" else Muon(params)
+    return params, DistMuonAdamW(groups(params)) if name == "DistMuonAdamW" else Muon(params, shard="state")
 
 
 def _held(optimizer):
@@ -61,7 +61,10 @@ def _train_under_ddp(shard):
     return list(model.parameters()), _held(optimizer)
 
 
-@pytest.mark.parametrize(("size", "shard", "held"), [(2, True, [128, 64]), (3, True, [64] * 3), (2, False, [192] * 2)])
+@pytest.mark.parametrize(
+    ("size", "shard", "held"),
+    [(2, "state", [128, 64]), (3, "state", [64] * 3), (2, True, [192] * 2), (2, False, [192] * 2)],
+)
 def test_muon_under_ddp_shares_the_matrices_out_and_equals_one_rank(ranks, size, shard, held):
     ((expected, _),) = ranks(1, _train_under_ddp, shard)
     weights, states = zip(*ranks(size, _train_under_ddp, shard), strict=True)

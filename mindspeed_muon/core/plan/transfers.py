@@ -32,8 +32,8 @@ class Task(NamedTuple):
 
 
 def words(piece: Piece, element_bytes: int) -> int:
-    """Each way. In 16 bits, the first word is the piece's scale."""
-    return piece.size if element_bytes == WORD else 1 + (piece.size + 1) // 2
+    """Each way. In 16 bits, the first word is the piece's scale; in fp64, a word is as wide as a value."""
+    return piece.size if element_bytes >= WORD else 1 + (piece.size + 1) // 2
 
 
 def plan_rounds(

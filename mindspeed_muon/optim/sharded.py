@@ -1,0 +1,103 @@
+"""The step for DTensors whose rule needs them whole: each matrix has one owner among the ranks of its mesh."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mindspeed_muon.core import rules
+from mindspeed_muon.core.plan.records import Blocks, Record
+from mindspeed_muon.core.plan.tiles import TiledMatrices, Tiling, deal_tiled, plan_tiled_rounds
+from mindspeed_muon.core.sliced_engine import overlap
+from mindspeed_muon.core.state import State
+from mindspeed_muon.core.tiled_engine import TiledEngine
+from mindspeed_muon.optim import dtensors, replicas
+from mindspeed_muon.optim.matrices import batcher
+
+_MOST_PLANS = 16  # gradients that come and go make ever new ones
+
+
+class Work(NamedTuple):
+    """Parameters of one group, rule, mesh and dtype."""
+
+    rule: rules.Rule
+    rates: rules.Rates
+    parameters: Sequence[Tensor]
+    records: Sequence[Record]
+    states: Sequence[State]
+    gradients: Sequence[Tensor]
+
+
+def needs_whole(rule: rules.Rule) -> bool:
+    return isinstance(rule, rules.Muon | rules.AdaMuonForVectors)
+
+
+def check(named: dict[Tensor, str]) -> None:
+    """Raise on all ranks of a mesh if one of them cannot step its shard, or has other gradients than the rest."""
+    by_mesh = defaultdict(list)
+    for parameter in named:
+        by_mesh[parameter.device_mesh].append(parameter)  # type: ignore[attr-defined]
+    for mesh, parameters in by_mesh.items():
+        faults = [f"{named[p]} {reason}" for p in parameters if (reason := dtensors.why_not_stepped(p))]
+        stepped = {named[p]: repr((p.dtype, dtensors.layout(p)[1:])) for p in parameters if p.grad is not None}
+        found = replicas.gather((faults, stepped), torch.device(mesh.device_type), dtensors.process_group(mesh))
+        for fault in (fault for faults, _ in found for fault in faults):
+            raise ValueError(fault)
+        for name, _ in sorted(each for _, other in found for each in other.items() ^ found[0][1].items()):
+            raise ValueError(f"{name} has a gradient on only some ranks of its mesh; give the others one of zeros")
+
+
+class ShardedStep:
+    """It keeps plans, and no tensor."""
+
+    def __init__(self) -> None:
+        self._plans: dict[object, list[TiledEngine]] = {}
+
+    def __call__(self, work: Sequence[Work]) -> None:
+        key = tuple((w.rule, w.states[0].dtype, *w.records, *map(dtensors.layout, w.parameters)) for w in work)
+        if key not in self._plans:
+            self._plans = {**dict(list(self._plans.items())[-_MOST_PLANS:]), key: _engines(work)}
+        pairs, rounds = list(zip(work, self._plans[key], strict=True)), []
+        for each, engine in pairs:
+            iteration = None if isinstance(each.rule, rules.Muon) else _unchanged
+            rounds += engine.rounds(each.states, each.gradients, each.rates, iteration)
+        overlap(rounds)
+        for each, engine in pairs:
+            engine.share_matrix_moments(each.states)
+
+
+def _engines(work: Sequence[Work]) -> list[TiledEngine]:
+    """The owners are balanced over all that shares a process group, whichever parameter group it is in."""
+    tilings: dict[object, Tiling] = {}
+    sharing: dict[dist.ProcessGroup, dict[int, list[TiledMatrices]]] = defaultdict(dict)
+    matrix_rules, engines = list(map(_matrix_rule, work)), {}
+    for index, each in enumerate(work):
+        group = dtensors.process_group(each.parameters[0].device_mesh)  # type: ignore[attr-defined]
+        for parameter, record in zip(each.parameters, each.records, strict=True):
+            if (key := dtensors.layout(parameter)) not in tilings:
+                tilings[key] = dtensors.tiling(parameter, group)
+            matrices = TiledMatrices(replace(record, blocks=record.blocks or (Blocks(1, record.numel),)), tilings[key])
+            sharing[group].setdefault(index, []).append(matrices)
+    for group, members in sharing.items():
+        everything = [matrices for parameters in members.values() for matrices in parameters]
+        dealt = iter(deal_tiled(everything, matrix_rules[min(members)].batcher, group.size()))
+        for index, parameters in members.items():
+            rule, records = matrix_rules[index], [matrices.record for matrices in parameters]
+            rounds = plan_tiled_rounds(parameters, [next(dealt) for _ in parameters], rule.batcher)
+            engines[index] = TiledEngine(rule, records, rounds, group, work[index].states[0].dtype)
+    return [engines[index] for index in range(len(work))]
+
+
+def _matrix_rule(work: Work) -> rules.Muon:
+    """AdaMuon divides a vector by the RMS of all of it, which is its rule for a one-row matrix less Newton-Schulz."""
+    if isinstance(work.rule, rules.Muon):
+        return work.rule
+    return rules.AdaMuon(batcher(work.parameters[0], ((1.0, 0.0, 0.0),), work.states[0].dtype))
+
+
+def _unchanged(stack: Tensor, *_: object) -> Tensor:
+    return stack
