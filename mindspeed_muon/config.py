@@ -60,7 +60,7 @@ def _tuning(default: Any, values: Values, text: str) -> Any:
 class MuonConfig:
     """One field for each flag in docs/flags.md, named without `--muon-`. A bad value raises ValueError.
 
-    Learning rate, weight decay and clipping stay in Megatron's `OptimizerConfig`.
+    The scalar rule's learning rate and weight decay, and clipping, stay in Megatron's `OptimizerConfig`.
     """
 
     variant: str = _setting(
@@ -80,6 +80,7 @@ class MuonConfig:
         False, SWITCH, "Take steps of AdamW's size, so that its learning rate and weight decay carry over."
     )
     lr: float | None = _setting(None, POSITIVE, "Peak learning rate of the matrices, on the schedule of --lr.")
+    weight_decay: float | None = _setting(None, NON_NEGATIVE, "A constant weight decay for the matrices alone.")
 
     split_qkv: bool = _setting(True, SWITCH, "Orthogonalise a fused QKV weight as one matrix, not as Q, K and V.")
     split_glu: bool = _setting(False, SWITCH, "Orthogonalise gate and up of a gated MLP apart, in experts too.")

@@ -20,6 +20,7 @@ from mindspeed_muon.core.agreement import failing_together
 from mindspeed_muon.core.device import setting
 from mindspeed_muon.hosts import releases, settings
 from mindspeed_muon.hosts.adam import HostAdamW
+from mindspeed_muon.hosts.callers_groups import asked_of_parameters
 from mindspeed_muon.hosts.other_muons import MegatronsMuon, MindSpeedsMuon
 from mindspeed_muon.hosts.refusals import refuse_unsupported
 from mindspeed_muon.mcore.build import build
@@ -85,9 +86,21 @@ class Megatron:
             topology = self._topology(model_chunks[0], pg_collection, grad_comm_pgs, model_comm_pgs)
         if config_overrides is None and no_weight_decay_cond is None and self.release >= 16:
             config_overrides = megatron.core.optimizer.get_standard_config_overrides(config)
+        with failing_together(ValueError):
+            regrouped = asked_of_parameters(
+                config,
+                model_chunks,
+                no_weight_decay_cond=no_weight_decay_cond,
+                scale_lr_cond=scale_lr_cond,
+                lr_mult=lr_mult,
+                config_overrides=config_overrides,
+                default_skip_embedding_weight_decay=default_skip_embedding_weight_decay,
+            )
 
         def overrides(placed: PlacedParameter) -> dict[str, Any]:
             name, tensor, asked = placed.host_name, placed.tensor, {}
+            if tensor in regrouped:
+                return dict(regrouped[tensor])
             if no_weight_decay_cond is not None:
                 asked["wd_mult"] = float(not no_weight_decay_cond(name, tensor))
             elif config_overrides is None:

@@ -46,7 +46,7 @@ def config_from(*sources: object) -> MuonConfig:
     for source in sources:
         for name, value in _settings_of(source):
             is_unset = value == getattr(type(source), destination(name), object())
-            if not is_unset or values.get(name, getattr(MuonConfig, name)) in (getattr(MuonConfig, name), []):
+            if not is_unset or values.get(name, getattr(MuonConfig, name)) == getattr(MuonConfig, name):
                 values[name] = value
     return MuonConfig(**{**values, "layer_wise": any(map(is_layer_wise, sources))})
 
@@ -67,6 +67,7 @@ def _settings_of(source: object) -> Iterator[tuple[str, Any]]:
             yield name, True
         elif hasattr(source, destination(name)):
             value = getattr(source, destination(name))
+            value = tuple(value) if isinstance(value, list) else value
             yield name, "duplicated" if name == "tp_mode" and value in _SAME_UPDATE_AS_DUPLICATED else value
     for settings in memory_flags.translate(source).values():
         yield from settings.items()

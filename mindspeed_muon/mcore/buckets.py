@@ -29,6 +29,8 @@ class WeightSync:
         ranks = dict.fromkeys(chunk.bucket_groups, topology.dp)
         ranks |= dict.fromkeys(chunk.expert_parallel_bucket_groups, topology.expert_dp)
         self._groups = sorted(ranks, key=lambda group: min(order[parameter] for parameter in group.params))
+        for buffer in chunk.buffers + chunk.expert_parallel_buffers:
+            _lay_out_weights(buffer, plan)
         for position, group in enumerate(self._groups):
             # The object stays, with whatever the host has set on it and whoever refers to it.
             group.__class__ = _with_owners(group.__class__)
@@ -69,10 +71,6 @@ class _OwnerBucket:
         views = self.gradients.views(bucket.grad_data, bucket.params_list)
         for parameter, view in zip(bucket.params_list, views, strict=True):
             parameter.main_grad = view
-        # The weights move into one buffer, so that broadcasts land in them with no copy.
-        dtype = bucket.params_list[0].dtype
-        bucket.param_data = torch.zeros(self.weights.size, dtype=dtype, device=bucket.grad_data.device)
-        self.weight_buffer()
 
     def gradient_buffer(self) -> Tensor:
         return holding(self.bucket.params_list, "main_grad", self.bucket.grad_data, self.gradients.offsets)
@@ -154,10 +152,20 @@ def _with_owners(host_class: type) -> type:
     return type("OwnerBucketGroup", (_OwnerBucketGroup, host_class), {})
 
 
+def _lay_out_weights(buffer: Any, plan: Plan) -> None:
+    """The weights move into one `param_data`. Broadcasts land there with no copy, and callers park them by it."""
+    if buffer.data_parallel_world_size == 1 and buffer.param_data is not None:
+        return
+    layouts = [BufferLayout.by_owner([plan[p] for p in b.params_list], WEIGHT_ALIGNMENT) for b in buffer.buckets]
+    sizes = [layout.size + -layout.size % WEIGHT_ALIGNMENT for layout in layouts]
+    dtype = buffer.buckets[0].params_list[0].dtype
+    buffer.param_data = torch.zeros(sum(sizes), dtype=dtype, device=buffer.grad_data.device)
+    for bucket, layout, part in zip(buffer.buckets, layouts, buffer.param_data.split(sizes), strict=True):
+        bucket.param_data = holding(bucket.params_list, "data", part[: layout.size], layout.offsets)
+
+
 def _follow_new_layout(buffer: Any) -> None:
-    """Keep the host's index true, and drop its own weight buffer if it made one."""
-    if buffer.data_parallel_world_size > 1:
-        buffer.param_data = None
+    """Keep the host's index true."""
     for parameter, (_, _, bucket_id) in buffer.param_index_map.items():
         start = parameter.main_grad.storage_offset() - buffer.grad_data.storage_offset()
         buffer.param_index_map[parameter] = (start, start + parameter.numel(), bucket_id)

@@ -14,6 +14,7 @@ from mindspeed_muon.core.plan.transfers import plan_rounds
 from mindspeed_muon.core.rules import Lion, Muon, Rates, Rule
 from mindspeed_muon.core.sliced_engine import SlicedEngine, overlap
 from mindspeed_muon.core.state import State
+from mindspeed_muon.mcore.as_adam import Moments
 from mindspeed_muon.mcore.parameter_groups import Grouping, GroupKey
 from mindspeed_muon.mcore.routing import ModelParameter
 from mindspeed_muon.mcore.shards import OwnedShard, RankState
@@ -42,9 +43,11 @@ class InnerOptimizer(torch.optim.Optimizer):
             self._engine(members) if members and index not in self._sliced else None
             for index, members in enumerate(self._members)
         ]
-        # For a matrix that this rank orthogonalises and holds nothing of.
-        self._guests: dict[ModelParameter, dict[str, Any]] = {}
+        # For a matrix that this rank orthogonalises and holds nothing of: its key in `state`, where callers find it.
+        self._guests: dict[ModelParameter, torch.Tensor] = {}
         self._owners_are_ahead = False
+        self.show_steps()
+        self.follow_groups()
         for shard in owned.shards:
             shard.state()
 
@@ -76,7 +79,7 @@ class InnerOptimizer(torch.optim.Optimizer):
             if parameter in held:
                 states.append(held[parameter].state())
             elif engine.rule.matrix_moments and number in engine.computed:
-                guest = State(absent.weight, self._guests.setdefault(parameter, {}))
+                guest = State(absent.weight, self._moments(self._guests.setdefault(parameter, absent.weight.clone())))
                 states.append(guest.prepare(engine.rule.moment_shapes(parameter.record, (0,))))
             else:
                 states.append(absent)
@@ -102,7 +105,22 @@ class InnerOptimizer(torch.optim.Optimizer):
                         raise ValueError(f"{shard.record.name} was moved within param_groups; keep their order")
                     moments = self.state.pop(shard.master, {})
                     self.state[master], shard.master = self.state.get(master) or moments, master
-                self.state.setdefault(master, {})
+                self._moments(master)
+        for group, members, shown in zip(self.param_groups, self._members, self._shown_steps, strict=True):
+            for shard in members if int(group.get("step", shown)) != shown else ():
+                shard.steps = int(group["step"])
+        self.show_steps()
+
+    def show_steps(self) -> None:
+        """Each group has a count, as in the fused Adams, and a caller who resets the optimizer sets it to zero."""
+        self._shown_steps = [max((shard.steps for shard in members), default=0) for members in self._members]
+        for group, steps in zip(self.param_groups, self._shown_steps, strict=True):
+            group["step"] = steps
+
+    def _moments(self, key: torch.Tensor) -> Moments:
+        if not isinstance(moments := self.state.get(key), Moments):
+            moments = self.state[key] = Moments(moments or {})
+        return moments
 
     @torch.no_grad()
     def step(self, watch: Callable[[Iteration], Iteration] | None = None) -> None:  # type: ignore[override]
@@ -111,6 +129,7 @@ class InnerOptimizer(torch.optim.Optimizer):
         self._owners_are_ahead = True
         for shard in self._owned.shards:
             shard.steps += 1
+        self.show_steps()
 
     def _run_engines(self, watch: Callable[[Iteration], Iteration] | None) -> None:
         def iteration(rule: Rule) -> Iteration | None:
@@ -137,4 +156,4 @@ class InnerOptimizer(torch.optim.Optimizer):
             rest = group.get("momentum", muon.momentum), muon.beta2
         elif isinstance(rule, Lion):
             rest = group.get("betas", (muon.lion_beta1, muon.lion_beta2))
-        return Rates(*map(float, (group["lr"], group["weight_decay"], *rest)))
+        return Rates(*map(float, (group["lr"], group.get("muon_weight_decay", group["weight_decay"]), *rest)))

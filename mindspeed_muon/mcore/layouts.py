@@ -5,11 +5,13 @@ A host with layers of its own overrides these answers.
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch.distributed as dist
 from megatron.core.transformer.attention import Attention
 from torch import nn
 
+from mindspeed_muon.config import integer_from
 from mindspeed_muon.core.plan import records
 from mindspeed_muon.core.plan.records import INPUTS, OUTPUTS, Blocks
 from mindspeed_muon.mcore.attention import AttentionLayer
@@ -146,6 +148,22 @@ class Layouts:
             input_first = (rows == hidden) == (placed.expert_layer == "linear_fc1")
         outputs, inputs = (columns, rows) if input_first else (rows, columns)
         return Blocks(outputs, inputs, count=count, input_first=input_first)
+
+
+def declared_blocks(placed: PlacedParameter, fused: Blocks) -> tuple[Blocks, ...]:
+    """`muon_blocks` on a parameter lists the outputs of each matrix in this rank's shard. The pattern may repeat."""
+    parts = getattr(placed.tensor, "muon_blocks", None)
+    if parts is None:
+        return ()
+    is_list = isinstance(parts, list | tuple) and parts and all(map(integer_from(1).accepts, parts))
+    repeats, rest = divmod(fused.outputs, sum(parts)) if is_list else (0, 1)
+    if rest or (repeats > 1 and fused.input_first):
+        raise ValueError(
+            f"{placed.name} has muon_blocks = {parts!r}; give a list of positive integers whose sum "
+            f"{'is' if fused.input_first else 'divides'} its {fused.outputs} outputs on this rank"
+        )
+    blocks = records.interleaved_blocks(repeats, list(map(int, parts)), fused.inputs)
+    return tuple(replace(each, count=fused.count, input_first=fused.input_first) for each in blocks)
 
 
 def require_rows(placed: PlacedParameter, fused: Blocks, rows: int, layout: str, way_out: str) -> None:

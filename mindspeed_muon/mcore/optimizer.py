@@ -10,6 +10,8 @@ from megatron.core.optimizer.optimizer import MegatronOptimizer
 from torch import Tensor
 
 from mindspeed_muon.core.agreement import failing_together, gather
+from mindspeed_muon.core.state import MASTER
+from mindspeed_muon.mcore.as_adam import OnlyLink
 from mindspeed_muon.mcore.buckets import WeightSync
 from mindspeed_muon.mcore.checkpoint import saved_shards, sharded
 from mindspeed_muon.mcore.host_buckets import HostWeightSync
@@ -45,6 +47,17 @@ class MuonOptimizer(MegatronOptimizer):
         self.grad_norms_by_group: dict[str, float] = {}
         self.metrics: dict[str, float] = {}  # of the last step, if --muon-log-interval made it a logged one
         self._restart_probe()
+
+    @property
+    def chained_optimizers(self) -> list[OnlyLink]:
+        """Callers walk the chain that Megatron's factory returns for Adam."""
+        return [OnlyLink(self)]
+
+    @property
+    def shard_fp32_from_float16_groups(self) -> list[list[Tensor]]:
+        """The masters on the device, or their remainders, under the name by which frameworks offload them."""
+        self.optimizer.follow_groups()
+        return [[s.master for s in self.owned.shards if s.has_own_master and not s.keeping.home(MASTER)]]
 
     @torch.no_grad()
     def step(self) -> tuple[bool, float | None, int | None]:
@@ -211,6 +224,7 @@ class MuonOptimizer(MegatronOptimizer):
         """Takes a `state_dict`, or a `sharded_state_dict` that has been loaded. Call it on all ranks."""
         self.settle()
         saved_shards.restore(self.owned, sharded.by_name(state_dict) if sharded.is_sharded(state_dict) else state_dict)
+        self.optimizer.show_steps()
         self.optimizer.share_matrix_moments(after_load=True)
         self._restart_probe()
         # An fp32 run may just have taken finer weights from a bf16 run's masters, on their owners only.

@@ -56,7 +56,8 @@ class Grouping:
             raise ValueError(
                 f"{placed.name} is given to {rule!r}, but the rules are muon and {self.muon.scalar_optimizer}"
             )
-        return getattr(placed.tensor, "use_muon", None) if rule is None else "muon" in rule
+        by_default = True if placed.has("muon_blocks") else None
+        return getattr(placed.tensor, "use_muon", by_default) if rule is None else "muon" in rule
 
     def key(self, parameter: ModelParameter) -> GroupKey:
         placed, asked = parameter.placed, self.overrides(parameter.placed)
@@ -89,6 +90,8 @@ class Grouping:
             least = {} if config.decoupled_min_lr is None else {"min_lr": config.decoupled_min_lr}
             group.update(max_lr=config.decoupled_lr, **least)
         group.update(group.pop("options"), weight_decay=config.weight_decay * key.wd_mult)
+        if key.is_matrix and self.muon.weight_decay is not None:  # the scheduler overwrites the usual key
+            group["muon_weight_decay"] = self.muon.weight_decay * key.wd_mult
         factor, peak = 1.0 if self.scheduler_applies_lr_mult else key.lr_mult, group.get("max_lr", config.lr)
         if key.is_matrix and self.muon.lr is not None and "max_lr" not in group:
             group, peak = ScaledGroup(group, peak_lr=self.muon.lr * factor), self.muon.lr

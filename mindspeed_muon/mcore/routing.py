@@ -9,7 +9,7 @@ from torch import nn
 
 from mindspeed_muon.config import MuonConfig, flag
 from mindspeed_muon.core.plan.records import Record
-from mindspeed_muon.mcore.layouts import UNKNOWN_AXIS, Layouts
+from mindspeed_muon.mcore.layouts import UNKNOWN_AXIS, Layouts, declared_blocks
 from mindspeed_muon.mcore.placed import PlacedParameter
 from mindspeed_muon.mcore.topology import Topology
 
@@ -70,7 +70,8 @@ class Router:
         blocks: tuple[Any, ...] = ()
         if is_matrix:
             joined = None if self.config.tp_mode == "blockwise" else tp
-            blocks = self.layouts.split(placed, self.layouts.matrices(placed), wants, joined)
+            fused = self.layouts.matrices(placed)
+            blocks = declared_blocks(placed, fused) or self.layouts.split(placed, fused, wants, joined)
         record = Record(
             name=placed.name,
             shape=placed.shape,
@@ -88,6 +89,8 @@ class Router:
     def _choose(self, placed: PlacedParameter, embedding: bool, tp_size: int) -> tuple[bool, str]:
         """Whether it takes Muon, and why."""
         if not (len(placed.shape) == 2 or (len(placed.shape) == 3 and placed.in_experts)):
+            if placed.has("muon_blocks"):
+                raise ValueError(f"{placed.name} sets muon_blocks, but its shape {placed.shape} is not a matrix's")
             return False, "not a matrix"
         included, excluded = self._matches(placed, "include"), self._matches(placed, "exclude")
         if included or excluded:

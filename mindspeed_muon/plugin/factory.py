@@ -7,6 +7,7 @@ from functools import wraps
 from typing import Any
 
 from mindspeed_muon import hosts
+from mindspeed_muon.hosts.config_fields import add_fields
 from mindspeed_muon.hosts.memory_flags import post_init_wrapper
 from mindspeed_muon.hosts.settings import config_from, is_selected
 
@@ -22,6 +23,13 @@ def register(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
     patch_manager.register_patch(
         "megatron.core.optimizer.optimizer_config.OptimizerConfig.__post_init__", post_init_wrapper
     )
+
+
+def serve_configs(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
+    """With no --optimizer on the command line, the program may choose Muon in an OptimizerConfig of its own."""
+    register(patch_manager, factory_wrapper)
+    patch_manager.apply_patches()
+    add_fields(importlib.import_module("megatron.core.optimizer").OptimizerConfig)
 
 
 def muon_factory(host_factory: Callable[..., Any], current_args: Callable[[], object]) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from mindspeed_muon.hosts.memory_flags import hide_from_mindspeed
 from mindspeed_muon.hosts.settings import is_selected
+from mindspeed_muon.plugin import factory
 from mindspeed_muon.plugin.arguments import read_command_line
 from mindspeed_muon.plugin.feature import MuonOptimizerFeature
 
@@ -44,7 +45,14 @@ def join() -> MuonOptimizerFeature:
         patches = importlib.import_module("mindspeed.patch_utils").MindSpeedPatchesManager
         feature.register_patches(patches, early)
         patches.apply_patches()
+    serve_configs(feature)
     return feature
+
+
+def serve_configs(feature: MuonOptimizerFeature) -> None:
+    if not hasattr(read_command_line(), "optimizer"):
+        patches = importlib.import_module("mindspeed.patch_utils").MindSpeedPatchesManager
+        factory.serve_configs(patches, feature.get_megatron_optimizer_wrapper)
 
 
 def keep_memory_patches_off(manager: Any) -> None:

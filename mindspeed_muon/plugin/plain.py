@@ -25,8 +25,8 @@ class PlainHost:
         # Patch now, so that the script can import get_megatron_muon_optimizer. With megatron.core alone no
         # arguments will ever come, and OptimizerConfig.optimizer decides.
         args = read_command_line() if has_training else Namespace(optimizer="muon")
-        if not hasattr(args, "optimizer"):  # perhaps a program that builds its own OptimizerConfig
-            factory.register(self._patches, self.feature.get_megatron_optimizer_wrapper)
+        if not (has_training and hasattr(args, "optimizer")):
+            factory.serve_configs(self._patches, self.feature.get_megatron_optimizer_wrapper)
         self.patch(args)
         return self.feature
 
