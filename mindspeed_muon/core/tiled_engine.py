@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_muon.core.device import fp32_products
-from mindspeed_muon.core.engine import Iteration, apply, direction, orthogonalize
+from mindspeed_muon.core.engine import Iteration, direction, normalized, orthogonalize
 from mindspeed_muon.core.exchange import Parcels, Pending
 from mindspeed_muon.core.plan.batching import MatrixKind
 from mindspeed_muon.core.plan.records import Record
@@ -131,9 +131,9 @@ class TiledEngine:
         pending.wait()
         del sent
         for views, _ in round_.leaving:
-            update = torch.empty(sum(views.sizes), dtype=self._dtype, device=device)
+            update = torch.empty(sum(views.sizes), dtype=back.received.dtype, device=device)
             back.received.take(arrived, views.pieces, update.split(views.sizes), False)
-            apply(rule, views, states, update, rates)
+            rule.apply(views, states, update, rates)
 
     def _compute(
         self,
@@ -156,15 +156,14 @@ class TiledEngine:
         with fp32_products(stack.device.type, rule.batcher.iteration.allow_tf32):
             (update,) = orthogonalize([views], [stack], iteration, None)
         del stack
-        rule.normalize(views, update, self._records, states, rates, None)
-        update = update.contiguous()
+        update = normalized(rule, views, update, self._records, states, rates, None).contiguous()
         if returning:
             round_.back.sent.put(sent, _runs(returning), _places(update, returning), False)
         if returning and staying:
             places = _places(update, staying)
             torch._foreach_copy_(_cut_like(own, places), places)
         if staying:
-            apply(rule, here, states, own if returning else update.view(-1), rates)
+            rule.apply(here, states, own if returning else update.view(-1), rates)
 
     @torch.no_grad()
     def share_matrix_moments(self, states: Sequence[State]) -> None:

@@ -7,8 +7,8 @@ from functools import wraps
 from typing import Any
 
 from mindspeed_muon import hosts
+from mindspeed_muon.hosts import memory_flags
 from mindspeed_muon.hosts.config_fields import add_fields
-from mindspeed_muon.hosts.memory_flags import post_init_wrapper
 from mindspeed_muon.hosts.settings import config_from, is_selected
 
 
@@ -20,9 +20,7 @@ def register(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
         force_patch=True,
         create_dummy=True,
     )
-    patch_manager.register_patch(
-        "megatron.core.optimizer.optimizer_config.OptimizerConfig.__post_init__", post_init_wrapper
-    )
+    patch_manager.register_patch(memory_flags.config_check(), memory_flags.config_check_wrapper)
 
 
 def serve_configs(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
@@ -38,6 +36,8 @@ def muon_factory(host_factory: Callable[..., Any], current_args: Callable[[], ob
         if not is_selected(config):
             return host_factory(config, *args, **kwargs)
         host = hosts.current()
+        # Those that no validation has taken over, as in a program with a loop of its own.
+        memory_flags.announce([n for each in (current_args(), config) for n in memory_flags.take_over(copy.copy(each))])
         named = dict(zip(host.factory_arguments[: len(args)], args, strict=True))
         return host.build_optimizer(config, muon=config_from(current_args(), config), **named, **kwargs)
 
