@@ -5,6 +5,8 @@ import sys
 from argparse import ArgumentParser
 
 import pytest
+import torch
+from torch.distributed.checkpoint import FileSystemReader
 
 from mindspeed_muon import optim
 from mindspeed_muon.cli.train.arguments import add_arguments
@@ -83,3 +85,23 @@ def _own_loop_example(code):
 
 def test_the_megatron_core_example_runs(ranks):
     assert all(ranks(2, _own_loop_example, examples("api.md")[0]))
+
+
+def _as_a_script(code, folder):
+    (folder / "example.py").write_text(code)
+    command = [sys.executable, ROOT / "tests/host/start.py", 2, "", folder / "example.py"]
+    status, output = execute(command, cwd=folder, LOCAL_WORLD_SIZE="2")
+    assert status == 0, output[-3000:]
+
+
+def test_the_fsdp_example_saves_the_optimizers_state(tmp_path):
+    _as_a_script(*examples("fsdp.md"), tmp_path)
+    saved = FileSystemReader(tmp_path / "checkpoint").read_metadata().state_dict_metadata
+    assert saved["optimizer.state.0.weight.momentum_buffer"].size == (64, 32)
+
+
+def test_the_trainer_example_saves_the_optimizers_state(tmp_path):
+    pytest.importorskip("transformers"), pytest.importorskip("accelerate")
+    _as_a_script(*examples("trainers.md"), tmp_path)
+    saved = torch.load(tmp_path / "run/checkpoint-2/optimizer.pt")
+    assert sum("momentum_buffer" in moments for moments in saved["state"].values()) == 7

@@ -45,7 +45,8 @@ SIGNATURES = {
 # Each flag, with a value that it takes.
 FLAGS = """--muon-variant normuon, --muon-variant adamuon, --muon-momentum 0.5, --muon-beta2 0.5, --muon-nesterov,
     --muon-cautious-wd, --muon-scale-mode unit_rms_norm, --muon-scale-mode shape_scaling, --muon-extra-scale-factor 0.5,
-    --muon-match-adamw-rms, --muon-lr 0.5, --muon-split-glu, --muon-split-per-head, --muon-split-mla, --muon-exclude a,
+    --muon-match-adamw-rms, --muon-lr 0.5,
+    --muon-weight-decay 0.5, --muon-split-glu, --muon-split-per-head, --muon-split-mla, --muon-exclude a,
     --muon-include a, --muon-fp32-matmul-prec low, --muon-fp32-matmul-prec high, --muon-fp32-matmul-prec highest,
     --muon-coefficient-type aol, --muon-num-ns-steps 3, --muon-ns-algorithm gram, --muon-ns-algorithm standard,
     --muon-use-syrk, --muon-scratch-mb 0.5, --muon-tp-mode duplicated, --muon-tp-mode distributed,

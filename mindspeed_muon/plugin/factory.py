@@ -25,9 +25,9 @@ def register(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
 
 def serve_configs(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
     """With no --optimizer on the command line, the program may choose Muon in an OptimizerConfig of its own."""
+    add_fields(importlib.import_module("megatron.core.optimizer").OptimizerConfig)
     register(patch_manager, factory_wrapper)
     patch_manager.apply_patches()
-    add_fields(importlib.import_module("megatron.core.optimizer").OptimizerConfig)
 
 
 def muon_factory(host_factory: Callable[..., Any], current_args: Callable[[], object]) -> Callable[..., Any]:

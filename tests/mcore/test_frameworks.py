@@ -231,3 +231,19 @@ def _with_groups_of_the_frameworks_own(settings):
 def test_a_frameworks_own_grouping_sets_the_rates_that_it_sets_for_adam(ranks):
     for settings in (SETTINGS["Adam"], {}):
         assert ranks(2, _with_groups_of_the_frameworks_own, settings) == [{(0.005, 0.2)}] * 2
+
+
+def declare_gate_and_up(model):
+    for name, parameter in model.named_parameters():
+        if name.endswith("linear_fc1.weight"):
+            parameter.muon_blocks = [len(parameter) // 2] * 2
+        elif name.endswith("experts.weight1"):
+            parameter.muon_blocks = [24 // model.config.tensor_model_parallel_size] * 2
+
+
+@pytest.mark.parametrize(("flags", "config"), [(f"{runs.LLAMA} {runs.tp(2)}", {}), (runs.MOE, runs.GROUPED)])
+def test_declared_blocks_join_over_tp_ranks_and_cut_stacked_experts_as_the_flag_does(ranks, flags, config):
+    options = {"steps": 1, "gradients": runs.gradient, "config": config}
+    flags = f"{flags} {runs.LAYER_WISE} --num-layers 1"
+    declared = runs.run(ranks, 2, flags, prepare=declare_gate_and_up, **options)
+    runs.assert_identical(declared, runs.run(ranks, 2, f"{flags} --muon-split-glu", **options))

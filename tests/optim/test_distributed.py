@@ -1,9 +1,14 @@
 """Several real ranks against one."""
 
+from dataclasses import replace
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.distributed as dist
 
+from mindspeed_muon.cli.bench.measures import Allocations
+from mindspeed_muon.core import device
 from mindspeed_muon.optim import DistMuonAdamW, Muon, MuonAdamW
 from tests.optim.problems import history, parameters, through_a_file, train
 from tests.support.spies import Collectives
@@ -116,7 +121,7 @@ def test_a_gradient_missing_on_some_ranks_is_zero_there_and_one_missing_on_all_i
 
 class _Timeline(Collectives):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.__name__.startswith("_foreach_sqrt"):
+        if operator.__name__.startswith(("_foreach_sqrt", "_fused_adamw")):
             self.seen.append(("compute",))
         return super().__torch_dispatch__(operator, types, args, kwargs)
 
@@ -146,3 +151,21 @@ def _different_models():
 def test_ranks_that_are_not_replicas_are_refused_unless_given_their_own_group(ranks):
     first, second = ranks(2, _different_models)
     torch.testing.assert_close(second[0], first[0] + 1)
+
+
+def _in_many_buckets(scratch_mb):
+    with patch.dict(device.TRAITS, cpu=replace(device.TRAITS["cpu"], scratch_mb=scratch_mb)):
+        params = parameters([(32, 96), (48, 32)] * 100)
+        optimizer = DistMuonAdamW([{"kind": "muon", "params": params[:150]}, {"kind": "adamw", "params": params[150:]}])
+        train(optimizer, params, [0], rank=dist.get_rank())
+        with Allocations() as memory:
+            optimizer.step()
+    return memory.peak, torch.cat([parameter.detach().flatten() for parameter in params])
+
+
+def test_buffers_stay_under_the_cap_and_the_cap_leaves_the_step_as_it_is(ranks):
+    for (peak, weights), (roomy_peak, expected) in zip(
+        *(ranks(2, _in_many_buckets, mb) for mb in (0.5, 64)), strict=True
+    ):
+        assert peak < 2**19 < weights.nbytes / 3 < roomy_peak
+        torch.testing.assert_close(weights, expected, rtol=0, atol=2e-5)

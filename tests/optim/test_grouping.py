@@ -210,3 +210,16 @@ os._exit(0 if refused == 4 else 1)
 """
     _, output = execute([sys.executable, "-c", code, str(tmp_path / "store")], time_limit=90)
     assert "refused 4 and the other rank left with 0" in output
+
+
+def test_a_parameter_declares_its_rule_and_exclude_overrides_that():
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(3)))
+    model[0].weight.use_muon, model[2].weight.use_muon = False, True
+
+    def matrices(**options):
+        return [group["names"] for group in parameter_groups(model, **options) if group["kind"] == "muon"]
+
+    assert (matrices(), matrices(exclude=["2.weight"])) == ([["1.weight", "2.weight"]], [["1.weight"]])
+    model[1].weight.muon_blocks = (4, 4)
+    with pytest.raises(ValueError, match=r"^1\.weight sets muon_blocks"):
+        MuonAdamW(parameter_groups(model))
