@@ -26,7 +26,7 @@ class Traits:
 
 TRAITS = {
     # A CPU wants its batch in cache; an accelerator wants few, large kernels.
-    "cpu": Traits(backend="gloo", fast_16_bit=False, panel_rows=96, scratch_mb=16, panels_in_place=False),
+    "cpu": Traits(backend="gloo", fast_16_bit=False, panel_rows=128, scratch_mb=6, panels_in_place=False),
     "cuda": Traits(backend="nccl", fast_16_bit=True, panel_rows=1024, scratch_mb=1024),
     "npu": Traits(
         backend="hccl", fast_16_bit=True, panel_rows=1024, scratch_mb=1024, has_bf16_amax=False, rounds_once=False
@@ -60,10 +60,14 @@ def fastest_layout(left: torch.Tensor, right: torch.Tensor) -> tuple[torch.Tenso
     return left, right
 
 
+def has_triton(device_type: str) -> bool:
+    return device_type == "cuda" and importlib.util.find_spec("triton") is not None
+
+
 def require_triton(flag: str, device_type: str) -> None:
     if device_type != "cuda":
         raise ValueError(f"{flag} selects a CUDA kernel, and this is a {device_type} run; remove it")
-    if importlib.util.find_spec("triton") is None:
+    if not has_triton(device_type):
         raise ValueError(f"{flag} needs Triton; pip install triton, or remove it")
 
 
