@@ -12,6 +12,7 @@ from mindspeed_muon import optim
 from mindspeed_muon.cli.train.arguments import add_arguments
 from mindspeed_muon.hosts.mindspeed_refusals import MINDSPEED_REFUSALS
 from mindspeed_muon.plugin import MuonOptimizerFeature
+from tests.optim.problems import needs_fully_shard
 from tests.support.pool import ROOT
 from tests.support.processes import execute
 
@@ -94,6 +95,7 @@ def _as_a_script(code, folder):
     assert status == 0, output[-3000:]
 
 
+@needs_fully_shard
 def test_the_fsdp_example_saves_the_optimizers_state(tmp_path):
     _as_a_script(*examples("fsdp.md"), tmp_path)
     saved = FileSystemReader(tmp_path / "checkpoint").read_metadata().state_dict_metadata

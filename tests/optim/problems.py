@@ -16,6 +16,10 @@ MAKERS = {
     "MuonAdamW adamw": lambda params, **options: MuonAdamW([{"kind": "adamw", "params": params, **options}]),
 }
 each_optimizer = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+needs_fully_shard = pytest.mark.skipif(
+    torch.__version__ < "2.8" or not hasattr(torch.cpu.Stream, "record_event"),
+    reason="this torch's fully_shard lacks CPU support, or uneven shards under tensor parallelism",
+)
 
 
 def through_a_file(state):

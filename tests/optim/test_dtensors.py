@@ -21,7 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from mindspeed_muon.cli.bench.measures import Allocations
 from mindspeed_muon.core import device
 from mindspeed_muon.optim import AdaMuon, DistMuonAdamW, Muon, MuonAdamW, parameter_groups
-from tests.optim.problems import MAKERS, history, parameters, start, through_a_file, train
+from tests.optim.problems import MAKERS, history, needs_fully_shard, parameters, start, through_a_file, train
 from tests.support import formulas
 from tests.support.spies import Collectives
 
@@ -208,6 +208,7 @@ def assert_trained_alike(actual, expected, tolerance=2e-3):
         formulas.assert_moved_to(actual[name], expected[name], first.detach(), tolerance, name)
 
 
+@needs_fully_shard
 @pytest.mark.parametrize("layout", ["fsdp", "hsdp", "fsdp+tp", "hsdp+tp", "stages", "bf16"])
 def test_a_model_under_fully_shard_trains_as_in_one_process(ranks, layout):
     weights = on_all_ranks(ranks, 4, _trained, layout)
@@ -229,6 +230,7 @@ def _resume(layout, folder):
     return _train(model, mesh, optimizer, range(3, 5))
 
 
+@needs_fully_shard
 def test_a_checkpoint_resumes_exactly_and_at_another_world_size_and_mesh(ranks, tmp_path):
     expected = on_all_ranks(ranks, 4, _save, "fsdp+tp", tmp_path)
     torch.testing.assert_close(on_all_ranks(ranks, 4, _resume, "fsdp+tp", tmp_path), expected, rtol=0, atol=0)
@@ -260,6 +262,7 @@ def _through_whole_states(way):
     return _train(other, other_mesh, resumed, range(3, 5))
 
 
+@needs_fully_shard
 @pytest.mark.parametrize("way", ["torch", "consolidated", "own"])
 def test_a_whole_state_or_a_ranks_own_loads(ranks, way):
     expected = _trained("one process", "AdaMuon" if way == "own" else "MuonAdamW", 5)
