@@ -77,11 +77,11 @@ class Parcels:
             self._size += size
 
     def buffer(self, device: torch.device) -> Tensor:
-        return torch.empty(self._size, dtype=torch.float32, device=device)
+        return torch.empty(self._size, dtype=torch.promote_types(self.dtype, torch.float32), device=device)
 
     def put(self, buffer: Tensor, pieces: Sequence[Piece], values: Sequence[Tensor], scaled: bool) -> None:
         """Values of any size need to be `scaled` to fit 16 bits."""
-        slots = self._values(buffer, pieces)
+        slots = self._values(buffer, pieces, values)
         if scaled and self.dtype.itemsize < WORD:
             scales = torch.stack(torch._foreach_norm(list(values))).clamp(min=_LEAST_NORM).div_(_PACKED_NORM)
             torch._foreach_copy_(self._scales(buffer, pieces), scales.split(1))
@@ -91,7 +91,7 @@ class Parcels:
             torch._foreach_copy_(slots, list(values))
 
     def take(self, buffer: Tensor, pieces: Sequence[Piece], targets: Sequence[Tensor], scaled: bool) -> None:
-        values = self._values(buffer, pieces)
+        values = self._values(buffer, pieces, targets)
         if scaled and self.dtype.itemsize < WORD:
             # A scale has one axis, or torch would take it for a number and multiply in 16 bits.
             for value, scale, target in zip(values, self._scales(buffer, pieces), targets, strict=True):
@@ -107,9 +107,10 @@ class Parcels:
     def _scales(self, buffer: Tensor, pieces: Sequence[Piece]) -> list[Tensor]:
         return [buffer.narrow(0, self._starts[piece], 1) for piece in pieces]
 
-    def _values(self, buffer: Tensor, pieces: Sequence[Piece]) -> list[Tensor]:
-        values, per_word = buffer.view(self.dtype), WORD // self.dtype.itemsize
-        return [values.narrow(0, (self._starts[piece] + (per_word > 1)) * per_word, piece.size) for piece in pieces]
+    def _values(self, buffer: Tensor, pieces: Sequence[Piece], like: Sequence[Tensor]) -> list[Tensor]:
+        values, per_word = buffer.view(self.dtype), buffer.itemsize // self.dtype.itemsize
+        runs = [values.narrow(0, (self._starts[piece] + (per_word > 1)) * per_word, piece.size) for piece in pieces]
+        return [run if other.ndim == 1 else run.view(other.shape) for run, other in zip(runs, like, strict=True)]
 
 
 def move(

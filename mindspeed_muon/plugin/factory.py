@@ -8,6 +8,7 @@ from typing import Any
 
 from mindspeed_muon import hosts
 from mindspeed_muon.hosts import memory_flags
+from mindspeed_muon.hosts.config_fields import add_fields
 from mindspeed_muon.hosts.settings import config_from, is_selected
 
 
@@ -20,6 +21,13 @@ def register(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
         create_dummy=True,
     )
     patch_manager.register_patch(memory_flags.config_check(), memory_flags.config_check_wrapper)
+
+
+def serve_configs(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
+    """With no --optimizer on the command line, the program may choose Muon in an OptimizerConfig of its own."""
+    add_fields(importlib.import_module("megatron.core.optimizer").OptimizerConfig)
+    register(patch_manager, factory_wrapper)
+    patch_manager.apply_patches()
 
 
 def muon_factory(host_factory: Callable[..., Any], current_args: Callable[[], object]) -> Callable[..., Any]:
