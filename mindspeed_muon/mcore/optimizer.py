@@ -103,7 +103,7 @@ class MuonOptimizer(MegatronOptimizer):
 
     def get_grad_norm(self) -> float:
         for shard in self.owned.shards:  # if a caller has clipped already
-            shard.apply_gradient_scale()
+            shard.widen_gradient(only_if_scaled=True)
         counted = [_gradients([s for s in self.owned.counted() if _norm_group(s) == g]) for g in self._norm_groups]
         copies = _gradients([shard for shard in self.owned.shards if not shard.is_counted])
         if self._fault:
@@ -169,8 +169,10 @@ class MuonOptimizer(MegatronOptimizer):
         self.optimizer.share_matrix_moments()
 
     def get_parameters(self) -> list[Tensor]:
-        """For Megatron's own clipping, when this optimizer is chained with others."""
+        """For Megatron's own clipping, when this optimizer is chained with others. That takes fp32 gradients only."""
         self.optimizer.follow_groups()
+        for shard in self.owned.shards:
+            shard.widen_gradient()
         return [shard.gradient_holder for shard in self.owned.shards]
 
     def get_main_grads_for_grad_norm(self) -> list[Tensor]:
@@ -197,6 +199,12 @@ class MuonOptimizer(MegatronOptimizer):
         for shard in self.owned.shards:
             shard.drop_gradient()
         self._restart_probe()
+
+    def restore_from_cpu(self) -> None:
+        """Megatron's own would bring offloaded state to the device too."""
+        self.optimizer.follow_groups()
+        for shard in self.owned.shards:
+            shard.state()
 
     def get_loss_scale(self) -> Tensor:
         return self._loss_scale_tensor

@@ -81,8 +81,9 @@ class OwnedShard:
     def scale_short_gradient(self, factor: float) -> None:
         self._gradient_scale *= factor
 
-    def apply_gradient_scale(self) -> None:
-        if self._gradient_scale != 1 and (gradient := self.gradient_holder.grad) is not None:
+    def widen_gradient(self, only_if_scaled: bool = False) -> None:
+        gradient = self.gradient_holder.grad
+        if gradient is not None and gradient.itemsize == 2 and not (only_if_scaled and self._gradient_scale == 1):
             self._hold(gradient.float().mul_(self._gradient_scale))
             self._gradient_scale = 1
 

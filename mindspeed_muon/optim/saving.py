@@ -85,6 +85,8 @@ class SavingOptimizer(EngineOptimizer):
         found = {name: tuple(value.shape) for name, value in saved.items() if name not in ("step", REMAINDER)}
         if saved and found != (wanted := rule.moment_shapes(record, record.shape)):
             raise ValueError(f"it has {found} where {wanted} is needed")
+        if REMAINDER in saved and saved[REMAINDER].dtype != torch.int16:
+            raise ValueError(f"its {REMAINDER} is a pattern of bits, and has been cast to {saved[REMAINDER].dtype}")
         if saved and (shard := self._own_shard(parameter)):
 
             def own(value: Tensor) -> Tensor:

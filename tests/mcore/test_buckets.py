@@ -96,9 +96,9 @@ def _with_aligned_dispatch(flags):
 
 
 def test_the_schedule_may_start_each_chunks_collectives_itself(ranks):
-    assert (
-        ranks(4, _with_aligned_dispatch, f"{VIRTUAL} {OVERLAP}")[0] == run(ranks, 4, f"{VIRTUAL} {LAYER_WISE}").losses
-    )
+    # The same buckets in both runs, since their slices set the order in which the norm is summed.
+    expected = run(ranks, 4, f"{VIRTUAL} {OVERLAP}".replace("--overlap-param-gather", ""))
+    assert ranks(4, _with_aligned_dispatch, f"{VIRTUAL} {OVERLAP}")[0] == expected.losses
 
 
 def _bytes_written():

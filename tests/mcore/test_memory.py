@@ -258,3 +258,19 @@ def test_megatrons_own_fields_select_them_too(ranks):
     assert ranks(1, _from_the_hosts_config, **fields) == [({torch.int16}, moments, 0)]
     fields |= {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 0.25}
     assert ranks(1, _from_the_hosts_config, **fields) == [({torch.float32}, moments, 0.25)]
+
+
+def _clipped_by_a_chain(flags):
+    trainer = runs.make_trainer(f"--bf16 --grad-reduce-in-bf16 --clip-grad 0.01 {flags}")
+    own = trainer.optimizer
+    trainer.optimizer = megatron.core.optimizer.ChainedOptimizer([own])
+    runs.step_on(trainer, lambda key, shape: runs.gradient(key, shape, 0))
+    trainer.optimizer = own
+    own.restore_from_cpu()
+    return runs.merge([runs.snapshot(trainer)])["momentum_buffer"]
+
+
+def test_megatrons_own_clipping_reaches_the_gradients_of_narrow_state(ranks):
+    narrow, plain = (ranks(1, _clipped_by_a_chain, flags)[0] for flags in (f"{REMAINDERS} {OFFLOAD}", ""))
+    torch.testing.assert_close(narrow, plain, rtol=0, atol=0)
+    assert 0 < sum(momentum.square().sum() for momentum in plain.values()) ** 0.5 <= 0.05 * 0.01

@@ -68,6 +68,10 @@ def test_both_can_be_switched_at_a_load():
         (plain := Muon(params)).load_state_dict(narrow.state_dict())
     saved, widened = (each.state[params[0]]["momentum_buffer"] for each in (narrow, plain))
     assert widened.dtype == torch.float32 and torch.equal(widened, saved.float())
+    cast = copy.deepcopy(narrow.state_dict())
+    cast["state"][0]["master_remainder"] = cast["state"][0]["master_remainder"].bfloat16()
+    with pytest.raises(ValueError, match="has been cast"):
+        narrow.load_state_dict(cast)
     narrow.load_state_dict(plain.state_dict())
     assert torch.equal(narrow.state[params[0]]["momentum_buffer"], saved)
     assert torch.equal(master(narrow, params[0]), params[0].float())

@@ -28,6 +28,8 @@ def main(flags: list[str]) -> int:
     mode.add_argument("--megatron", action="store_true", help="Time the Megatron optimizer's whole step instead.")
     mode.add_argument("--qk-clip", type=positive_int, metavar="TOKENS", help="Time training with and without QK-clip.")
     mode.add_argument("--count", action="store_true", help="Count a step of real models at full size, on any machine.")
+    mode.add_argument("--fsdp", action="store_true", help="Time a step on row-sharded DTensors instead.")
+    parser.add_argument("--nproc-per-node", type=positive_int, metavar="N", help="Ranks for --fsdp (default 2).")
     args = parser.parse_args(list(map(str, flags)))
     if args.count:
         if given := [word for word in map(str, flags) if word != "--count"]:
@@ -37,6 +39,10 @@ def main(flags: list[str]) -> int:
     args.precision = args.precision or ["fp32", "bf16"][: 1 if device_type == "cpu" else 2]
     if (args.hidden_size or 0) % 32:
         parser.error(f"--hidden-size ({args.hidden_size}) must be a multiple of 32")
+    if args.fsdp:
+        return int(importlib.import_module("mindspeed_muon.cli.bench.sharded").main(args))
+    if args.nproc_per_node:
+        parser.error("--nproc-per-node has no effect without --fsdp")
     if args.megatron or args.qk_clip:
         if device_type == "cpu" and "bf16" in args.precision:
             parser.error("--precision bf16: on a CPU the Megatron optimizer always iterates in fp32")
