@@ -5,7 +5,7 @@ import importlib
 import shutil
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -208,10 +208,6 @@ class Megatron:
     def loads_optimizer(self) -> bool:
         options = self.checkpoint_options()
         return bool(options.load_optim if self.release >= 21 else not options.no_load_optim) and not options.finetune
-
-    def leaving_optimizer_unread(self) -> AbstractContextManager[None]:
-        name, value = ("load_optim", False) if self.release >= 21 else ("no_load_optim", True)
-        return setting(self.checkpoint_options(), name, value)
 
     def protect_tracker(self) -> None:
         """From now on the host replaces its tracker files in one step. It lasts: an asynchronous save writes late."""

@@ -11,7 +11,7 @@ from mindspeed_muon.core.memory import Held, keep
 from mindspeed_muon.core.plan.matrix_owners import deal_matrices
 from mindspeed_muon.core.plan.storage import Shard
 from mindspeed_muon.core.plan.transfers import plan_rounds
-from mindspeed_muon.core.rules import Lion, Muon, Rates, Rule
+from mindspeed_muon.core.rules import Muon, Rates, Rule
 from mindspeed_muon.core.sliced_engine import SlicedEngine, overlap
 from mindspeed_muon.core.state import State
 from mindspeed_muon.mcore.as_adam import Moments
@@ -23,7 +23,7 @@ from mindspeed_muon.mcore.shards import OwnedShard, RankState
 class InnerOptimizer(torch.optim.Optimizer):
     def __init__(self, owned: RankState, shards: dict[ModelParameter, tuple[Shard, bool]], grouping: Grouping) -> None:
         """`shards` has what this rank owns of each parameter, and whether it is the main replica of that."""
-        self._owned, self._host_config = owned, grouping.host_config
+        self._owned = owned
         held = [Held(owned.rule(p.record), p.record, s.size, p.tensor.itemsize < 4) for p, (s, _) in shards.items()]
         keepings, owned.offload = keep(owned.config, held, torch.empty(0, device=torch.cuda.current_device()).device)
         owned.shards = [
@@ -147,13 +147,7 @@ class InnerOptimizer(torch.optim.Optimizer):
         overlap(rounds)
 
     def _rates(self, group: dict[str, Any], rule: Rule) -> Rates:
-        muon, host = self._owned.config, self._host_config
-        rest: tuple[float, ...] = (
-            *group.get("betas", (host.adam_beta1, host.adam_beta2)),
-            group.get("eps", host.adam_eps),
-        )
+        muon, rest = self._owned.config, (*group["betas"], group["eps"])
         if isinstance(rule, Muon):
             rest = group.get("momentum", muon.momentum), muon.beta2
-        elif isinstance(rule, Lion):
-            rest = group.get("betas", (muon.lion_beta1, muon.lion_beta2))
         return Rates(*map(float, (group["lr"], group.get("muon_weight_decay", group["weight_decay"]), *rest)))

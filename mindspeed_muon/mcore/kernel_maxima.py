@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 import torch
+from megatron.core import parallel_state
 from torch import Tensor
 
 from mindspeed_muon.core.device import setting
@@ -21,17 +22,25 @@ Maxima = list[Tensor | None]  # for each call of a kernel: scaled, by head; None
 
 def tells_maxima(core: Any, config: Any) -> bool:
     """Packed sequences are left out on Ascend, where the order of their maxima depends on the version."""
-    is_ascends = "torch_npu" in sys.modules and getattr(config, "use_flash_attn", False)
-    return hasattr(core, _TRANSFORMER_ENGINES) or bool(
-        is_ascends and not getattr(config, "reset_attention_mask", False)
-    )
+    if hasattr(core, _TRANSFORMER_ENGINES):
+        return True
+    goes_past_us = any(getattr(config, name, False) for name in ("reset_attention_mask", "use_fusion_attn_v2"))
+    return "torch_npu" in sys.modules and getattr(config, "use_flash_attn", False) and not goes_past_us
 
 
 def listen(core: Any, config: Any, heads: int) -> AbstractContextManager[Maxima]:
     """Around one call of core attention, which has this many heads on each tensor-parallel rank."""
     if hasattr(core, _TRANSFORMER_ENGINES):
         return _from_transformer_engine(core)
-    return _from_ascend(core, heads) if tells_maxima(core, config) else nullcontext([])
+    return _from_ascend(_ulysses_group(core, config), heads) if tells_maxima(core, config) else nullcontext([])
+
+
+def _ulysses_group(core: Any, config: Any) -> Any:
+    """Ulysses gives each of its ranks a run of the heads, with all their tokens."""
+    if hasattr(core, "local_attn"):
+        return core.local_attn.ulysses_comm_para["spg"]
+    is_ulysses = config.context_parallel_size > 1 and getattr(config, "context_parallel_algo", "") == "ulysses_cp_algo"
+    return parallel_state.get_context_parallel_group() if is_ulysses else None
 
 
 @contextmanager
@@ -48,11 +57,9 @@ def _from_transformer_engine(core: Any) -> Iterator[Maxima]:
 
 
 @contextmanager
-def _from_ascend(core: Any, heads: int) -> Iterator[Maxima]:
+def _from_ascend(ulysses: Any, heads: int) -> Iterator[Maxima]:
     """The kernel's second result is the maximum of each row, as [batch, heads, tokens, 8]."""
     found: Maxima = []
-    # Ulysses gives each of its ranks a run of the heads, with all their tokens.
-    ulysses = getattr(getattr(core, "local_attn", None), "ulysses_comm_para", {}).get("spg")
     rank, share = (ulysses.rank(), heads // ulysses.size()) if ulysses else (0, heads)
 
     def listening(kernel: Callable[..., Any]) -> Callable[..., Any]:

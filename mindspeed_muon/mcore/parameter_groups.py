@@ -89,6 +89,9 @@ class Grouping:
         if key.is_decoupled_lr:
             least = {} if config.decoupled_min_lr is None else {"min_lr": config.decoupled_min_lr}
             group.update(max_lr=config.decoupled_lr, **least)
+        betas = (self.muon.lion_beta1, self.muon.lion_beta2) if self.muon.scalar_optimizer == "lion" else None
+        # Frameworks expect Adam's options in every group.
+        group.update(betas=betas or (config.adam_beta1, config.adam_beta2), eps=config.adam_eps)
         group.update(group.pop("options"), weight_decay=config.weight_decay * key.wd_mult)
         if key.is_matrix and self.muon.weight_decay is not None:  # the scheduler overwrites the usual key
             group["muon_weight_decay"] = self.muon.weight_decay * key.wd_mult

@@ -21,7 +21,8 @@ from mindspeed_muon.mcore.topology import Topology
 
 _NOT_UNDER_CP = (
     "under --context-parallel-size above 1 only the attention kernel sees every key, and this one tells no maximum "
-    "(Transformer Engine's does with --log-max-attention-logit, and Ascend's --use-flash-attn without packing)"
+    "(Transformer Engine's does with --log-max-attention-logit, "
+    "and Ascend's --use-flash-attn without packing or --use-fusion-attn-v2)"
 )
 
 

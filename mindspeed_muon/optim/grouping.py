@@ -45,7 +45,7 @@ def parameter_groups(
         readings = [layouts.matrix_layout(use, orders) for use in uses[parameter]]
         agreed = readings and all(reading == readings[0] for reading in readings)
         layout = readings[0] if agreed and parameter not in settled else None
-        declared = None if parameter in excluded else getattr(parameter, "use_muon", None)
+        declared = None if parameter in excluded else _declared(parameter, uses[parameter])
         if declared is not None:
             checks.require(not declared or parameter.ndim > 1, f"{name}.use_muon", declared, "it only for a matrix")
             layout = ((readings[0] if agreed else None) or {}) if declared else None
@@ -63,6 +63,12 @@ def parameter_groups(
         named[tuple(options.items())][name] = parameter
     _warn_of_doubts(matrices, unread, unordered)
     return [{"params": list(members.values()), "names": list(members), **dict(key)} for key, members in named.items()]
+
+
+def _declared(parameter: Tensor, uses: list[Use]) -> bool | None:
+    """A layer may speak for its own matrices, which outlasts `fully_shard`'s new parameters."""
+    layers = [use.module for use in uses if parameter.ndim > 1]
+    return next((each.use_muon for each in (parameter, *layers) if hasattr(each, "use_muon")), None)  # type: ignore[union-attr, misc]
 
 
 def _check_shapes_are_real(model: nn.Module) -> None:

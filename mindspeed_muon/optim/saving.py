@@ -57,16 +57,19 @@ class SavingOptimizer(EngineOptimizer):
             saved = super().state_dict()
         finally:
             self.state = own
+        if not self._shards_state:  # a later, distributed save needs DTensors again, as the other ranks have
+            self._consolidated = None
         return {**saved, "param_groups": checks.without_numpy(saved["param_groups"])}
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes the whole state, or DTensors, on every rank. torch would round it to the parameters' dtype."""
         before = {"state": self.state, "param_groups": self.param_groups, "_plan": self._plan}
+        state_dict = _in_our_order(self.param_groups, state_dict)
         try:
             self.param_groups = _grouped_as_saved(self.param_groups, state_dict["param_groups"])
             super().load_state_dict({**state_dict, "state": {}})
-            self._plan, self._consolidated = {}, None
+            self._plan, self._consolidated, self._join_watch = {}, None, None
             for group in self.param_groups:
                 self._check(group)
             if self._ranks and self._shards_state and (state_dict["state"] or self._has_state):
@@ -101,6 +104,15 @@ class SavingOptimizer(EngineOptimizer):
             elif REMAINDER in saved and parameter.dtype == torch.bfloat16:
                 warnings.warn("without master_remainders=True, the saved remainders are dropped", stacklevel=1)
             self.state[parameter].update({"step": int(saved["step"])} if "step" in saved else {})
+
+
+def _in_our_order(groups: list[Group], state_dict: dict[str, Any]) -> dict[str, Any]:
+    """torch.distributed.checkpoint has matched the parameters by name already, but left the saved order in "names"."""
+    saved = state_dict.get("param_groups", [])
+    if len(saved) != len(groups) or not any(isinstance(key, str) for group in saved for key in group["params"]):
+        return state_dict
+    names = [{name: group[name] for name in ("names", "param_names") if name in group} for group in groups]
+    return {**state_dict, "param_groups": [{**group, **own} for group, own in zip(saved, names, strict=True)]}
 
 
 def _grouped_as_saved(groups: list[Group], saved: list[Group]) -> list[Group]:

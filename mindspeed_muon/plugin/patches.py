@@ -30,4 +30,6 @@ def register(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
 
 
 def register_way_back(patch_manager: Any) -> None:
-    patch_manager.register_patch(f"{hosts.current().checkpointing}.load_checkpoint", to_adam.load_checkpoint_wrapper)
+    module = hosts.current().checkpointing
+    patch_manager.register_patch(f"{module}.load_checkpoint", to_adam.load_checkpoint_wrapper)
+    patch_manager.register_patch(f"{module}._load_base_checkpoint", to_adam.load_base_checkpoint_wrapper)

@@ -44,7 +44,8 @@ def test_a_sound_set_up_passes_gets_its_flags_and_leaves_no_files(ranks, tmp_pat
     assert statuses == (0, 0, 0) and not any(others)
     assert all(f"ok    {name}" in output for name in FAULTS)
     assert "megatron.core 0." in output and "3 ranks" in output
-    assert all(flag in output.splitlines()[-1] for flag in ("--muon-grad-sync ", "--muon-ns-algorithm "))
+    *_, timed, flags = output.splitlines()
+    assert "--muon-ns-algorithm gram" in timed and "--muon-panel-rows 64" in timed and "--muon-grad-sync " in flags
     assert not list(tmp_path.iterdir())
 
 

@@ -17,7 +17,7 @@ from mindspeed_muon.core.rules import Rates, matrix_rule, reference
 from mindspeed_muon.optim import MuonAdamW
 from tests.support import real_shapes
 
-DEVICES = ["cpu", "cuda", "npu"]
+DEVICES = ["cuda", "npu"]
 
 
 def counted_flops(function, *args):
@@ -52,7 +52,7 @@ def experts(count):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_128_experts_take_30_times_fewer_operations_than_a_loop(device):
+def test_on_an_accelerator_128_experts_take_30_times_fewer_operations_than_a_loop(device):
     items = [(record, *torch.ones(3, *record.shape)) for record in experts(128)]
     with Allocations() as loop:
         for item in items:

@@ -94,3 +94,17 @@ def test_lion_follows_the_formula_however_it_is_portioned(scratch_bytes):
         engine.step(states, gradients, Rates(0.1, 0.01, 0.7, 0.9))
     for weight, start, *gradients in zip(weights, tensors(records, 0), *history, strict=True):
         torch.testing.assert_close(weight, formulas.lion(start, gradients, 0.1, 0.01, (0.7, 0.9)).float())
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_large_matrices_which_skip_two_copies_take_the_same_step(monkeypatch, nesterov):
+    records, results = [whole_matrix("a", 24, 80)] * 2, []
+    gradients = [torch.randn(24, 80, generator=torch.Generator().manual_seed(seed)) for seed in (0, 1)]
+    for large in (2**20, 1):
+        monkeypatch.setattr("mindspeed_muon.core.rules.muon._LARGE", large)
+        engine = Engine(matrix_rule(MuonConfig(nesterov=nesterov), "cuda"), records)
+        states = engine.new_states([torch.ones(24, 80) for _ in records])
+        for given in (gradients, gradients[::-1]):
+            engine.step(states, given, Rates(0.1, 0.1))
+        results.append([state.weight for state in states])
+    torch.testing.assert_close(*results, rtol=0, atol=0)

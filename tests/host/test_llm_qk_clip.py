@@ -69,11 +69,14 @@ def test_the_kernels_own_maximum_spares_the_second_product():
     assert train(1, f"{GROUPED} {MUON} --qk-clip", OURS + no_probe).losses
 
 
-@pytest.mark.parametrize("algorithm", ["ulysses_cp_algo", "megatron_cp_algo"])
-def test_under_context_parallelism_each_head_is_clipped_as_on_one_rank(tmp_path, algorithm):
+@pytest.mark.parametrize(
+    ("algorithm", "layers"), [("ulysses", "local"), ("ulysses", "transformer_engine"), ("megatron", "local")]
+)
+def test_under_context_parallelism_each_head_is_clipped_as_on_one_rank(tmp_path, algorithm, layers):
     flags = f"{GROUPED} {MUON} --qk-clip --qk-clip-threshold {THRESHOLD} --init-method-std 0.1 --lr 1e-5"
+    flags += f" --transformer-impl {layers}"
     train(1, f"{flags} --save {tmp_path}/one")
-    train(2, f"{flags} --context-parallel-size 2 --context-parallel-algo {algorithm} --save {tmp_path}/two")
+    train(2, f"{flags} --context-parallel-size 2 --context-parallel-algo {algorithm}_cp_algo --save {tmp_path}/two")
     expected = saved_weights(tmp_path / "one")
     assert all(weight.view(2, -1)[:, :1000].std() < 0.03 for name, weight in expected.items() if "qkv.weight" in name)
     torch.testing.assert_close(saved_weights(tmp_path / "two"), expected, rtol=1e-3, atol=1e-4)

@@ -198,5 +198,8 @@ def test_to_muon_at_another_size_and_back_with_the_flags_left_in_the_script(run,
     assert refused.status != 0 and "add --muon-from-adam" in refused.text, refused.text[-2000:]
     logs += [run(f"{flags} {muon}", ranks=1), run(f"{flags} {muon}"), run(f"{flags} --muon-to-adam")]
     assert all(log.status == 0 for log in logs), [log.text[-2000:] for log in logs if log.status]
+    assert "Adam goes on from Muon's checkpoint" in logs[-1].text
+    again = run(f"{flags} --muon-to-adam --train-iters 9 --override-opt_param-scheduler")
+    assert again.status == 0 and again.losses and "Adam goes on" not in again.text, again.text[-2000:]
     cosine = [1.5e-3 * (1 + math.cos(math.pi * step / 6)) for step in range(7)]
     assert [rate for log in logs for rate in log.values("learning rate")] == pytest.approx([1.5e-3, *cosine], abs=1e-8)

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from mindspeed_muon.core.device import TRAITS
+from mindspeed_muon.core.rules import muon
 from tests.mcore.test_layouts import SHARED, SP
 from tests.support import runs
 from tests.support.pool import ROOT
@@ -50,7 +51,8 @@ def _operators_of_a_step(flags, config, count_zeros):
     (chunk,) = trainer.chunks
     attention = trainer.models[0].module.decoder.layers[0].self_attention.core_attention
     query, key = (torch.ones(16, 2, heads, attention.config.kv_channels).bfloat16() for heads in (4, 2))
-    with patch.dict(TRAITS, cpu=as_accelerator), Operators() as operators:
+    large = patch.object(muon, "_LARGE", 300)  # so that some parts take the ways of real sizes
+    with patch.dict(TRAITS, cpu=as_accelerator), large, Operators() as operators:
         for number in attention._forward_hooks_with_kwargs:
             attention._forward_hooks[number](attention, (query, key), {}, query)
         chunk.start_grad_sync()

@@ -307,3 +307,37 @@ def _refusals():
 def test_what_cannot_be_followed_is_refused_by_name_on_every_rank(ranks):
     for messages in ranks(4, _refusals):
         assert all(message.startswith("proj ") and cause in message for cause, message in messages.items()), messages
+
+
+def _two_layers(order):
+    torch.manual_seed(0)
+    layers = {name: nn.Linear(8, 8, bias=False) for name in "abc"}
+    layers["c"].use_muon = False
+    model = nn.Module()
+    for name in order:
+        layers[name].use_muon = getattr(layers[name], "use_muon", True)
+        model.add_module(name, layers[name])
+    fully_shard(model, mesh=mesh_of((2,)))
+    return model, MuonAdamW(parameter_groups(model))
+
+
+def _resumed_in_another_order(directory):
+    model, optimizer = _two_layers("abc")
+    for index, parameter in enumerate(model.parameters()):
+        parameter.grad = placed(history((8, 8), index)[0], (2,), [S0])
+    optimizer.step()
+    optimizer.consolidate_state_dict()
+    optimizer.state_dict()
+    dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=directory)
+    again, resumed = _two_layers("bac")
+    dcp.load(state := dict(zip("mo", get_state_dict(again, resumed), strict=True)), checkpoint_id=directory)
+    set_state_dict(again, resumed, model_state_dict=state["m"], optim_state_dict=state["o"])
+    momenta = [whole(resumed.state[layer.weight]["momentum_buffer"]) for layer in (again.a, again.b)]
+    return momenta, [group["names"] for group in resumed.param_groups]
+
+
+@needs_fully_shard
+def test_a_resume_goes_by_name_and_a_layers_declared_rule_outlasts_sharding(ranks, tmp_path):
+    for momenta, names in ranks(2, _resumed_in_another_order, tmp_path):
+        torch.testing.assert_close(momenta, [0.05 * history((8, 8), index)[0] for index in (0, 1)])
+        assert names == [["b.weight", "a.weight"], ["c.weight"]]

@@ -179,8 +179,9 @@ def test_what_rank_0_alone_saves_of_muon_under_ddp_resumes_exactly(ranks, dtype,
 
 
 def _uneven_inputs():
-    wrapped = DistributedDataParallel(Model())
-    optimizer = Muon(wrapped.parameters())
+    optimizer = Muon((model := Model()).parameters())
+    get_state_dict(model, optimizer)  # which takes a step, before there is a wrapper to find
+    wrapped = DistributedDataParallel(model)
     with wrapped.join():
         for batch in BATCHES[: STEPS - HALF * dist.get_rank()]:
             wrapped(batch[dist.get_rank()])["loss"].backward()

@@ -37,7 +37,8 @@ PLAIN, FUSED = UPDATE, replace(UPDATE, use_syrk=True, fused_kernels=True)
 def main(args: Namespace) -> int:
     print(
         f"Counted on the meta device. Times are MODELLED, for {units.flops(roofline.FLOPS)}/s, "
-        f"{roofline.BYTES_PER_SECOND / 1e12:g} TB/s and {1e6 * roofline.LAUNCH_SECONDS:g} µs a launch."
+        f"{roofline.BYTES_PER_SECOND / 1e12:g} TB/s and {1e6 * roofline.LAUNCH_SECONDS:g} µs a launch,\n"
+        "in Triton's products too. Slices are the default with --use-distributed-optimizer; no collective is counted."
     )
     for model in RANKS:
         print(f"\n{_report(model)}", flush=True)

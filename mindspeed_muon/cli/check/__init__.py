@@ -43,8 +43,6 @@ def check(args: Namespace, device_type: str) -> int:
         "16-bit Newton-Schulz against fp64": lambda: numerics.low_precision(device_type),
         "sharded against whole": lambda: numerics.sharded(device_type),
     }
-    if has_triton(device_type):
-        checks["the kernels against plain torch"] = lambda: kernels.against_plain(device_type)
     hidden_size = args.hidden_size or (256 if device_type == "cpu" else 4096)
     if has_megatron:
         training = importlib.import_module("mindspeed_muon.cli.check.training")  # Megatron may be imported only now
@@ -56,8 +54,12 @@ def check(args: Namespace, device_type: str) -> int:
     if not all([has_megatron, *(_passes(name, run) for name, run in checks.items())]):
         ranks.say("FAILED: do not start a run on this set-up")
         return 1
+    # They are opt-in, so a set-up on which they fail is still sound.
+    with_kernels = has_triton(device_type) and _passes(
+        "the optional kernels", lambda: kernels.against_plain(device_type)
+    )
     timings = importlib.import_module("mindspeed_muon.cli.check.timings")
-    timings.recommend(hidden_size, device_type)
+    timings.recommend(hidden_size, device_type, with_kernels)
     return 0
 
 

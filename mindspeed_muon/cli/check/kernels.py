@@ -24,9 +24,11 @@ def against_plain(device_type: str) -> str:
         ("--muon-fused-kernels on remainders", MuonConfig(nesterov=True, fused_kernels=True), Keeping(remainders=True)),
     ):
         errors[name] = _worst(_moves(config, keeping, device_type), expected)
-    query, key = (torch.randn(_WIDTH + 3, 2, heads, 128, device=device_type).half() for heads in (4, 2))
-    fused, plain = (largest_logits(query, key, scratch_bytes(device_type), fused=each) for each in (True, False))
-    errors["--muon-fused-kernels in QK-clip"] = _worst([fused], [plain])
+    dtype = torch.bfloat16 if device_type == "cuda" else torch.float16  # Triton's interpreter gets bf16 wrong
+    for size in (128, 192):
+        query, key = (torch.randn(_WIDTH + 3, 2, heads, size, device=device_type).to(dtype) for heads in (4, 2))
+        fused, plain = (largest_logits(query, key, scratch_bytes(device_type), fused=each) for each in (True, False))
+        errors[f"--muon-fused-kernels in QK-clip, at head size {size},"] = _worst([fused], [plain])
     require([f"{name} is off by {error:.2g}; leave it out" for name, error in errors.items() if not error < _TOLERANCE])
     return f"within {max(errors.values()):.1g}"
 

@@ -12,7 +12,7 @@ from mindspeed_muon.cli.check.training import OVERLAP, make_trainer
 from mindspeed_muon.cli.ranks import say
 from mindspeed_muon.config import CHOICES, MuonConfig, flag
 from mindspeed_muon.core.agreement import gather
-from mindspeed_muon.core.device import has_triton, traits
+from mindspeed_muon.core.device import traits
 from mindspeed_muon.core.engine import Engine
 from mindspeed_muon.core.rules import Rates, matrix_rule
 
@@ -21,7 +21,7 @@ _DEFAULTS = "defaults"
 _CLEAR_GAIN = 1.05  # less than this is noise, and the default stays
 
 
-def recommend(hidden_size: int, device_type: str) -> None:
+def recommend(hidden_size: int, device_type: str, with_kernels: bool) -> None:
     model = (
         f"--bf16 --swiglu --hidden-size {hidden_size} --num-layers 2 {OVERLAP} --ddp-bucket-size {8 * hidden_size**2}"
     )
@@ -33,7 +33,10 @@ def recommend(hidden_size: int, device_type: str) -> None:
         parameter.record for parameter in trainers["reduce"].optimizer.owned.trainable if parameter.record.blocks
     ]
     weights, gradients = ([torch.randn(record.shape, device=device_type) for record in records] for _ in range(2))
-    states, configs = Engine(matrix_rule(MuonConfig(), device_type), records).new_states(weights), _tunings(device_type)
+    states, configs = (
+        Engine(matrix_rule(MuonConfig(), device_type), records).new_states(weights),
+        _tunings(device_type, with_kernels),
+    )
 
     def update(config: MuonConfig) -> Callable[[], object]:
         return partial(Engine(matrix_rule(config, device_type), records).step, states, gradients, Rates(lr=0.0))
@@ -44,13 +47,14 @@ def recommend(hidden_size: int, device_type: str) -> None:
     say(f"Flags for this cluster: --optimizer muon --use-distributed-optimizer {chosen}")
 
 
-def _tunings(device_type: str) -> dict[str, MuonConfig]:
+def _tunings(device_type: str, with_kernels: bool) -> dict[str, MuonConfig]:
     """Ways to the same update, by their flags."""
     rows = traits(device_type).panel_rows
     configs = {_DEFAULTS: MuonConfig()}
     configs |= {f"--muon-ns-algorithm {form}": MuonConfig(ns_algorithm=form) for form in ("standard", "gram")}
     configs |= {f"--muon-panel-rows {n}": MuonConfig(panel_rows=n) for n in (rows // 4, rows // 2, 2 * rows, 64 * rows)}
-    if has_triton(device_type):
+    if with_kernels:
+        configs["--muon-use-syrk"] = MuonConfig(use_syrk=True)
         configs["--muon-fused-kernels"] = MuonConfig(fused_kernels=True)
         configs["--muon-fused-kernels --muon-use-syrk"] = MuonConfig(fused_kernels=True, use_syrk=True)
     return configs

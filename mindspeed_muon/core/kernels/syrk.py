@@ -42,22 +42,29 @@ def _symmetric_product(  # type: ignore[no-untyped-def]
     rows = (tile_row * TILE + tl.arange(0, TILE)).to(tl.int64)[:, None]
     columns = (tile_column * TILE + tl.arange(0, TILE)).to(tl.int64)[None, :]
 
-    left += matrix * left_batch + rows * left_row
-    right += matrix * right_batch + columns * right_column
+    depth = tl.arange(0, DEPTH).to(tl.int64)
+    left += matrix * left_batch + rows * left_row + depth[None, :] * left_inner
+    right += matrix * right_batch + columns * right_column + depth[:, None] * right_inner
     total = tl.zeros((TILE, TILE), dtype=tl.float32)
     for start in range(0, inner, DEPTH):
-        depth = (start + tl.arange(0, DEPTH)).to(tl.int64)
-        a = tl.load(left + depth[None, :] * left_inner, mask=(rows < size) & (depth[None, :] < inner), other=0.0)
-        b = tl.load(right + depth[:, None] * right_inner, mask=(depth[:, None] < inner) & (columns < size), other=0.0)
+        is_within = tl.arange(0, DEPTH) < inner - start
+        a = tl.load(left, mask=(rows < size) & is_within[None, :], other=0.0)
+        b = tl.load(right, mask=is_within[:, None] & (columns < size), other=0.0)
         total = tl.dot(a, b, total, input_precision=PRECISION)
+        left += DEPTH * left_inner
+        right += DEPTH * right_inner
 
     base, inside = matrix * size * size, (rows < size) & (columns < size)
     if HAS_ADDEND:
         added = tl.load(addend + base + rows * size + columns, mask=inside, other=0.0)
         total = alpha * total + beta * added.to(tl.float32)
     rounded = total.to(result.dtype.element_ty)
-    tl.store(result + base + rows * size + columns, rounded, mask=inside & (columns <= rows))
-    tl.store(result + base + columns * size + rows, rounded, mask=inside & (columns < rows))
+    # A mask along the diagonal would keep every store to one element, so that tile is mirrored in place instead.
+    if tile_row == tile_column:
+        tl.store(result + base + rows * size + columns, tl.where(columns <= rows, rounded, rounded.T), mask=inside)
+    else:
+        tl.store(result + base + rows * size + columns, rounded, mask=inside)
+        tl.store(result + base + columns * size + rows, rounded, mask=inside)
 
 
 def symmetric_product(
@@ -66,7 +73,7 @@ def symmetric_product(
     """As `symmetric.symmetric_product`. Tile sizes follow from shape and dtype: autotuning goes by timings."""
     count, size, inner = left.shape
     result = left.new_empty(count, size, size)
-    tile = 128 if size >= 1024 and left.dtype != torch.float32 else 64
+    tile = 128 if size >= 512 and left.dtype != torch.float32 else 64
     tiles = triton.cdiv(size, tile)
     _symmetric_product[(count * tiles * (tiles + 1) // 2,)](
         left,

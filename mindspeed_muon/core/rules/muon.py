@@ -96,8 +96,8 @@ class Muon(Rule):
                 kernels.apply(masters, weights, batch.slots(update), 1 - shrinking, -lr * scale)
             return
         with opened(states, MASTER, batch) as masters:
-            if not (is_plain and update.itemsize == 2 and _are_large(masters)):
-                update = update.to(masters[0].dtype)
+            stays_short = is_plain and update.itemsize == 2 and _are_large(masters)
+            update = update if stays_short else update.to(masters[0].dtype)
             if self.cautious_decay:
                 wide, rate = stacked(batch, masters), rates.weight_decay / (1 if self.scaled_decay else scale)
                 update.addcmul_(wide, (update * wide).ge_(0).mul_(rate))
@@ -105,6 +105,9 @@ class Muon(Rule):
                 decay(masters, shrinking)
             if isinstance(lr, Tensor):
                 torch._foreach_sub_(masters, batch.slots(update.mul_(lr * scale)))
+            elif stays_short:  # no foreach kernel takes two dtypes
+                for master, slot in zip(masters, batch.slots(update), strict=True):
+                    master.add_(slot, alpha=-lr * scale)
             else:
                 torch._foreach_add_(masters, batch.slots(update), alpha=-lr * scale)
 

@@ -32,6 +32,12 @@ class BorrowedAdam:
         with failing_together(CheckpointError):
             if (name := getattr(self._args, "optimizer", "adam")) != "adam":
                 raise CheckpointError(f"--muon-from-adam: this is a checkpoint of {name}; {START_AFRESH}")
+            options = vars(self._args) if self._args else {}
+            if options.get("use_precision_aware_optimizer") and not options.get("optimizer_cpu_offload"):
+                raise CheckpointError(
+                    "--muon-from-adam cannot read what --use-precision-aware-optimizer saved, whose masters only "
+                    f"Transformer Engine's Adam restores; {START_AFRESH}"
+                )
             if self.is_distributed and not optimizer.owned.config.is_sliced:
                 raise CheckpointError(
                     "--muon-from-adam: the host loads its distributed Adam into slices only; until the next save, "

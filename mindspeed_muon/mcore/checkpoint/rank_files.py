@@ -89,12 +89,12 @@ def archive_fault(path: Path) -> str | None:
     return None if zipfile.is_zipfile(path) else f"{path} is truncated, or was not written by torch.save"
 
 
-def load_tensors(path: Path, weights_only: bool = True) -> Any:
-    """Mapped, so that only what is used is read. The host's own files hold its arguments too, as it loads them."""
+def load_tensors(path: Path) -> Any:
+    """Mapped, so that only what is used is read."""
     if fault := archive_fault(path):
         raise CheckpointError(fault)
     try:  # torch_npu 7 maps no Path
-        return torch.load(str(path), map_location="cpu", weights_only=weights_only, mmap=True)
+        return torch.load(str(path), map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:
         raise CheckpointError(f"{path} is damaged or foreign: {error}") from error
 
