@@ -170,7 +170,7 @@ def test_a_pattern_numbers_layers_through_the_whole_pipeline(ranks):
         ("--muon-include *norm*", "--muon-include '*norm*' matches nothing"),
         ("--muon-split-glu", "--muon-split-glu matches nothing"),
         ("--muon-split-mla", "--muon-split-mla matches nothing"),
-        ("--muon-use-syrk", "--muon-use-syrk is a CUDA kernel"),
+        ("--muon-use-syrk", "--muon-use-syrk selects a CUDA kernel"),
         ("--qk-clip --qk-layernorm", "--qk-clip has no effect under --qk-layernorm"),
     ],
 )
