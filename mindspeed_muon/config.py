@@ -1,6 +1,7 @@
 """Every setting of the optimizer: its default, its flag's help, its checks, and whether it shapes the update."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
@@ -44,6 +45,11 @@ _MEBIBYTES = Values("a number above 0, and at most 1e12", lambda value: is_finit
 STEP_COUNT = Values("an integer from 1 to 1000", lambda value: integer_from(1).accepts(value) and value <= 1000, int)
 _PATTERNS = Values(
     "a list of name patterns", lambda v: isinstance(v, list | tuple) and all(isinstance(p, str) for p in v), tuple
+)
+_DECLARATIONS = Values(
+    "words of the form PATTERN=ROWS,ROWS",
+    lambda v: _PATTERNS.accepts(v) and all(re.fullmatch(r".+=[1-9][0-9]*(,[1-9][0-9]*)*", word) for word in v),
+    tuple,
 )
 
 
@@ -91,6 +97,9 @@ class MuonConfig:
     )
     include: tuple[str, ...] = _setting(
         (), _PATTERNS, "Give Muon to 2-D parameters whose names match, even if excluded or an embedding."
+    )
+    blocks: tuple[str, ...] = _setting(
+        (), _DECLARATIONS, "Cut the fused weights that match into matrices of these rows: PATTERN=ROWS,ROWS."
     )
 
     fp32_matmul_prec: str = _tuning(
@@ -151,6 +160,7 @@ class MuonConfig:
     qk_clip_threshold: float = _setting(100.0, POSITIVE, "The largest attention logit that QK-clip lets stand.")
     qk_clip_alpha: float = _setting(0.5, _EXPONENT, "Q's share of the shrinking, as an exponent; K takes the rest.")
     qk_clip_interval: int = _setting(1, integer_from(1), "Measure and clip on every Nth step only.")
+    explain: bool = _tuning(False, SWITCH, "At start-up, print what is done with each kind of weight, and why.")
     log_interval: int = _tuning(
         0, integer_from(0), "Log update sizes, orthogonality, the largest logit and times every N steps (0: never)."
     )

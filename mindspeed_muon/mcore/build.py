@@ -19,6 +19,7 @@ from mindspeed_muon.core.plan.ownership import plan_ownership
 from mindspeed_muon.core.plan.storage import Shard
 from mindspeed_muon.core.rules import matrix_rule, scalar_rule
 from mindspeed_muon.mcore.buckets import WeightSync
+from mindspeed_muon.mcore.explain import print_explanation
 from mindspeed_muon.mcore.host import Host
 from mindspeed_muon.mcore.host_buckets import HostWeightSync, slices_of, slicing_groups, why_not_sliced
 from mindspeed_muon.mcore.inner_optimizer import InnerOptimizer
@@ -78,6 +79,8 @@ def build(
     for chunk in chunks:
         setattr(chunk, _ATTRIBUTE, optimizer)
     print_report(owned)
+    if muon.explain:
+        print_explanation(owned, inner.param_groups)
     return optimizer
 
 

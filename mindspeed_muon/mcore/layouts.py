@@ -6,6 +6,7 @@ A host with layers of its own overrides these answers.
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch.distributed as dist
 from megatron.core.transformer.attention import Attention
@@ -150,9 +151,9 @@ class Layouts:
         return Blocks(outputs, inputs, count=count, input_first=input_first)
 
 
-def declared_blocks(placed: PlacedParameter, fused: Blocks) -> tuple[Blocks, ...]:
-    """`muon_blocks` on a parameter lists the outputs of each matrix in this rank's shard. The pattern may repeat."""
-    parts = getattr(placed.tensor, "muon_blocks", None)
+def declared_blocks(placed: PlacedParameter, fused: Blocks, by_flag: list[int]) -> tuple[Blocks, ...]:
+    """The flag or `muon_blocks` lists the outputs of each matrix in this rank's shard. The pattern may repeat."""
+    parts: Any = by_flag or getattr(placed.tensor, "muon_blocks", None)
     if parts is None:
         return ()
     is_list = isinstance(parts, list | tuple) and parts and all(map(integer_from(1).accepts, parts))

@@ -54,7 +54,7 @@ class Router:
         """What must have been used on some rank, and what it means if none has."""
         found = {flag(name): meaning for name, meaning in _NEEDED.items() if getattr(self.config, name)}
         example = "no trainable matrix has such a name; a pattern spans all of it, as '*.router.weight' does"
-        for name in ("exclude", "include"):
+        for name in ("exclude", "include", "blocks"):
             found |= {f"{flag(name)} {pattern!r}": example for pattern in getattr(self.config, name)}
         return found
 
@@ -71,7 +71,8 @@ class Router:
         if is_matrix:
             joined = None if self.config.tp_mode == "blockwise" else tp
             fused = self.layouts.matrices(placed)
-            blocks = declared_blocks(placed, fused) or self.layouts.split(placed, fused, wants, joined)
+            blocks = declared_blocks(placed, fused, self._flagged_blocks(placed))
+            blocks = blocks or self.layouts.split(placed, fused, wants, joined)
         record = Record(
             name=placed.name,
             shape=placed.shape,
@@ -106,6 +107,14 @@ class Router:
         for pattern in patterns:
             self._note(placed, f"{flag(name)} {pattern!r}")
         return bool(patterns)
+
+    def _flagged_blocks(self, placed: PlacedParameter) -> list[int]:
+        words = [word for word in self.config.blocks if fnmatchcase(placed.global_name, word.rpartition("=")[0])]
+        if len(set(words)) > 1:
+            raise ValueError(f"{placed.global_name} matches more than one word of --muon-blocks: {' '.join(words)}")
+        for word in words:
+            self._note(placed, f"{flag('blocks')} {word!r}")
+        return [int(rows) for word in words[:1] for rows in word.rpartition("=")[2].split(",")]
 
     def _note(self, placed: PlacedParameter, request: str) -> None:
         if placed.tensor.requires_grad:

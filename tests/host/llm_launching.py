@@ -153,4 +153,5 @@ class _WithoutTheHost:
 def example(name, without=""):
     """The flags of an example script at toy size."""
     found = examples(MINDSPEED_LLM).get(name) or pytest.skip(f"this branch has no {name}")
+    without += " reuse-fp32-param" * ("bf16" in without.split())  # which needs it
     return unparse({flag: value for flag, value in parse(found.shrunk()).items() if flag not in without.split()})

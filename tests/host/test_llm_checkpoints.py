@@ -29,7 +29,7 @@ FLAGS = f"{MODEL} {OVERLAP}"
 @pytest.mark.parametrize("form", ["torch", "torch_dist"])
 def test_a_last_save_off_the_interval_resumes_exactly_and_at_another_dp_size(tmp_path, form):
     flags = f"{GROUPED} {MUON} --train-iters 5 --ckpt-format {form} --split 90,10,0 --eval-iters 1 --eval-interval 2"
-    whole = train(2, f"{flags} --use-distributed-optimizer")
+    whole = train(2, f"{flags} {OVERLAP}".replace("--overlap-param-gather", ""))  # in the same buckets
     first = train(2, f"{flags} {OVERLAP} --exit-interval 3 --save {tmp_path}")
     resuming = f"{flags} {OVERLAP} --load {tmp_path}"
     assert first.losses + train(2, resuming).losses == whole.losses
@@ -64,7 +64,7 @@ def test_a_step_on_slices_is_the_step_on_whole_parameters(tmp_path, script):
     ],
 )
 def test_the_host_itself_cannot_save_dense_first_layers_or_adapters_in_torch_dist(tmp_path, script, error):
-    log = launch(1, f"{example(script, 'reuse-fp32-param')} --ckpt-format torch_dist --save {tmp_path}", set_up="")
+    log = launch(1, f"{example(script, 'swap-optimizer')} --ckpt-format torch_dist --save {tmp_path}", set_up="")
     assert log.status != 0 and error in log.text, log.text[-2000:]
 
 

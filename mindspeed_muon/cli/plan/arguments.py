@@ -128,8 +128,8 @@ def complete(args: Namespace) -> MuonConfig:
         raise ValueError(f"--moe-layer-freq lists {len(args.moe_layer_freq)} layers, not {args.num_layers}")
     args.stage_layers = _stage_layers(args)
 
-    if args.muon_exclude or args.muon_include:
-        raise ValueError("--muon-exclude and --muon-include go by names, which the plan does not model; remove them")
+    if args.muon_exclude or args.muon_include or args.muon_blocks:
+        raise ValueError("--muon-exclude, --muon-include and --muon-blocks go by names, which the plan does not model")
     if args.optimizer in ("adam", "sgd"):
         args.optimizer = "muon"
     args.grad_reduce_in_bf16 |= args.main_grads_dtype == "bf16"
