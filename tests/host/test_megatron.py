@@ -124,7 +124,7 @@ def test_an_adam_checkpoint_is_refused_and_then_loads_without_its_state(tmp_path
     flags = f"--bf16 --ckpt-format {form} {LAYER_WISE}"
     adam = pretrain(2, f"{flags} --save {tmp_path}")
     log = launch(2, f"{flags} {MUON} {resuming(tmp_path)}")
-    assert log.status != 0 and "another optimizer, not Muon's; add --no-load-optim" in log.text
+    assert log.status != 0 and "another optimizer, not Muon's. If that is Adam, add --muon-from-adam" in log.text
     log = pretrain(2, f"{flags} {MUON} {resuming(tmp_path)} --no-load-optim --save {tmp_path}/new --no-save-optim")
     assert log.losses[0] == adam.losses[3]
     assert log.values("params norm")[0] == pytest.approx(adam.values("params norm")[2], rel=0.01)
