@@ -1,6 +1,5 @@
 """`--muon-explain`: one row for each kind of weight in the model that was built."""
 
-import re
 from collections import Counter
 from typing import Any
 
@@ -24,7 +23,7 @@ def print_explanation(owned: RankState, param_groups: list[dict[str, Any]]) -> N
         state[kind] += shard.state().nbytes() + shard.state().nbytes(on_host=True)
         if shard.shard.start == 0 and shard.is_main_replica:
             work[kind] += owned.matrix_rules[shard.record.expert].batcher.cost(shard.record)
-    frozen = {_kind_of_name(parameter.placed.global_name) for parameter in owned.frozen}
+    frozen = {parameter.placed.name_pattern for parameter in owned.frozen}
     states, works, all_frozen = zip(*gather((state, work, frozen)), strict=True)
     if dist.get_rank() == 0:
         state, work = sum(states, Counter()), sum(works, Counter())
@@ -42,13 +41,8 @@ def _describe(owned: RankState, shard: OwnedShard, group: dict[str, Any]) -> tup
         ways.add(_ACROSS_TP.get(kind.method, "each shard alone" if is_cut and not blocks.whole else "not cut"))
     matrices = ", ".join(shape if count == 1 else f"{count} of {shape}" for shape, count in shapes.items())
     rates = f"{group['lr']:.3g}", f"{group.get('muon_weight_decay', group['weight_decay']):.3g}"
-    name = _kind_of_name(shard.parameter.placed.global_name)
+    name = shard.parameter.placed.name_pattern
     return name, shard.rule.name, shard.parameter.reason, matrices or "-", ", ".join(sorted(ways)) or "-", *rates
-
-
-def _kind_of_name(name: str) -> str:
-    """As a pattern that the flags take."""
-    return re.sub(r"\.\d+\.", ".*.", name)
 
 
 def _share(totals: Counter[tuple[str, ...]], kind: tuple[str, ...]) -> str:

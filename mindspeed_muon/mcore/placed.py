@@ -34,6 +34,11 @@ class PlacedParameter:
         self.layer = self.within if is_own else ""
 
     @property
+    def name_pattern(self) -> str:
+        """For this weight in every layer, as the flags take it."""
+        return re.sub(r"\.\d+\.", ".*.", self.global_name)
+
+    @property
     def role(self) -> str:
         """The leaf's name without an expert's number: "weight", "bias" or another."""
         return self.leaf.rstrip("0123456789")

@@ -1,6 +1,5 @@
 """The table that rank 0 prints at start-up."""
 
-import re
 from collections import Counter
 
 import torch.distributed as dist
@@ -18,7 +17,7 @@ def print_report(owned: RankState) -> None:
         counts[shard.rule.name, "elements"] += shard.shard.size
         if shard.shard.start == 0 and owned.topology.tp_group(shard.record).rank() == 0:
             counts[shard.rule.name, "parameters"] += 1
-    tables = {re.sub(r"\.\d+\.", ".*.", p.placed.global_name) for p in owned.trainable if p.reason == TABLE}
+    tables = {p.placed.name_pattern for p in owned.trainable if p.reason == TABLE}
     held = [sum(shard.state().nbytes(on_host) for shard in owned.shards) for on_host in (False, True)]
     own = counts, *held, _step_sizes(owned), tables
     all_counts, sizes, host_sizes, all_ratios, all_tables = zip(*gather(own), strict=True)
