@@ -102,9 +102,9 @@ def whole(records: Sequence[Record], config: MuonConfig, device_type: str = "met
     return partial(engine.step, states, gradients, Rates(LR, WD))
 
 
-def sliced(model: str, config: MuonConfig) -> Step:
+def sliced(model: str, config: MuonConfig, device_type: str = "meta") -> Step:
     """The default mode, on the rank with the most work. It packs and unpacks, but the all-to-alls are left out."""
-    (args, records), rule = _model(model), matrix_rule(config, "meta")
+    (args, records), rule = _model(model), matrix_rule(config, device_type)
     storage: list[Any] = [()] * len(records)
     for side in (0, 1):
         for starts, size in buckets(args, 0, [records], side, args.world_size):
@@ -118,7 +118,7 @@ def sliced(model: str, config: MuonConfig) -> Step:
     rank = work.index(max(work))
     engine = SlicedEngine(rule, records, rounds, _group(rank, args.world_size), _group(0, 1))
     shapes = [(sum(shard.size for shard in shards if shard.rank == rank),) for shards in storage]
-    states, gradients = _states(rule, records, shapes, "meta")
+    states, gradients = _states(rule, records, shapes, device_type)
 
     def step() -> None:
         with patch("torch.distributed.all_to_all_single", lambda *_, **__: Mock()):
