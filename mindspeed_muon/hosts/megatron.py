@@ -142,6 +142,10 @@ class Megatron:
             raise ValueError("the process groups cover only some ranks, and Muon trains one model on all of them")
         return topology
 
+    def trust_release(self) -> None:
+        """For a caller whose ranks cannot train, and so cannot prove a newer release."""
+        self._is_proven = True
+
     def _prove_newer_release(self) -> None:
         if not self._is_proven:
             self._is_proven = True  # the behaviours build optimizers too

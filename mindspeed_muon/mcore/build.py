@@ -19,7 +19,7 @@ from mindspeed_muon.core.plan.ownership import plan_ownership
 from mindspeed_muon.core.plan.storage import Shard
 from mindspeed_muon.core.rules import matrix_rule, scalar_rule
 from mindspeed_muon.mcore.buckets import WeightSync
-from mindspeed_muon.mcore.explain import print_explanation
+from mindspeed_muon.mcore.explain import explanation
 from mindspeed_muon.mcore.host import Host
 from mindspeed_muon.mcore.host_buckets import HostWeightSync, slices_of, slicing_groups, why_not_sliced
 from mindspeed_muon.mcore.inner_optimizer import InnerOptimizer
@@ -38,22 +38,46 @@ def build(
     host: Host, config: Any, chunks: Sequence[Any], muon: MuonConfig, topology: Topology, overrides: Overrides
 ) -> MuonOptimizer:
     device_type = torch.empty(0, device=torch.cuda.current_device()).device.type
+    for name in ("use_syrk", "fused_kernels"):
+        if getattr(muon, name):
+            with failing_together(ValueError):
+                require_triton(flag(name), device_type)
+    owned, grouping, probe = examine(host, config, chunks, muon, topology, overrides, device_type)
+    if has_config_logger_enabled(config):
+        log_config_to_disk(config, {"config": config, "muon": owned.config}, prefix="MuonOptimizer")
+
+    syncs = _take_slices(owned, chunks) if owned.config.is_sliced else _deal_parameters(owned, chunks)
+    inner = InnerOptimizer(owned, _own_shards(owned), grouping)
+    optimizer = MuonOptimizer(inner, config, owned, syncs, probe, chunks)
+    for chunk in chunks:
+        setattr(chunk, _ATTRIBUTE, optimizer)
+    print_report(owned)
+    if muon.explain and (table := explanation(owned, grouping)):
+        print(table, flush=True)
+    return optimizer
+
+
+def examine(
+    host: Host,
+    config: Any,
+    chunks: Sequence[Any],
+    muon: MuonConfig,
+    topology: Topology,
+    overrides: Overrides,
+    device_type: str,
+) -> tuple[RankState, Grouping, LogitProbe]:
+    """Every choice and every refusal that the model decides. It allocates no state, so `plan` can run it too."""
     with failing_together(ValueError):
         _check_chunks(chunks)
         if config.use_distributed_optimizer or chunks[0].ddp_config.use_distributed_optimizer:
             muon = replace(muon, layer_wise=True)
         host.check(muon, config, chunks[0].ddp_config, chunks[0].config)
-        for name in ("use_syrk", "fused_kernels"):
-            if getattr(muon, name):
-                require_triton(flag(name), device_type)
         grouping = Grouping(config, muon, overrides, host.scheduler_applies_lr_mult)
         router = Router(muon, host.layouts, topology, grouping.declared_muon)
         parameters = router.route(chunks)
         trainable = {parameter: grouping.key(parameter) for parameter in parameters if parameter.tensor.requires_grad}
         _check_parameters(list(trainable), chunks)
         probe = LogitProbe(host.layouts.attentions(chunks), muon, topology)
-    if has_config_logger_enabled(config):
-        log_config_to_disk(config, {"config": config, "muon": muon}, prefix="MuonOptimizer")
 
     if muon.is_sliced and (reason := why_not_sliced(chunks, list(trainable), topology)):
         muon = replace(muon, grad_sync="reduce")
@@ -72,16 +96,7 @@ def build(
     owned = RankState(muon, host, topology, trainable, frozen, (dense, expert), scalar, groups)
     _check_requests(owned, router, has_attention=bool(probe.attentions))
     _check_partners(owned)
-
-    syncs = _take_slices(owned, chunks) if muon.is_sliced else _deal_parameters(owned, chunks)
-    inner = InnerOptimizer(owned, _own_shards(owned), grouping)
-    optimizer = MuonOptimizer(inner, config, owned, syncs, probe, chunks)
-    for chunk in chunks:
-        setattr(chunk, _ATTRIBUTE, optimizer)
-    print_report(owned)
-    if muon.explain:
-        print_explanation(owned, inner.param_groups)
-    return optimizer
+    return owned, grouping, probe
 
 
 def optimizer_of(chunk: object) -> MuonOptimizer | None:

@@ -160,7 +160,7 @@ def declared_blocks(placed: PlacedParameter, fused: Blocks, by_flag: list[int]) 
     repeats, rest = divmod(fused.outputs, sum(parts)) if is_list else (0, 1)
     if rest or (repeats > 1 and fused.input_first):
         raise ValueError(
-            f"{placed.name} has muon_blocks = {parts!r}; give a list of positive integers whose sum "
+            f"{placed.global_name} has muon_blocks = {parts!r}; give a list of positive integers whose sum "
             f"{'is' if fused.input_first else 'divides'} its {fused.outputs} outputs on this rank"
         )
     blocks = records.interleaved_blocks(repeats, list(map(int, parts)), fused.inputs)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mindspeed_muon.cli.plan.costs import rank_costs
+from mindspeed_muon.cli.plan.shapes import Shapes
 from mindspeed_muon.core.plan.batching import MatrixKind
 from mindspeed_muon.core.plan.records import Blocks, Record, gate_and_up, interleaved_blocks
 from mindspeed_muon.core.plan.slices import Piece, Strides, equal_slices
@@ -38,7 +39,7 @@ def test_the_pieces_of_all_slices_are_the_stacked_matrices(record, ranks):
 @pytest.mark.parametrize(("model", "ep"), [("llama3-8b", 1), ("qwen3-30b-a3b", 8), ("deepseek-v3", 64)])
 def test_counts_beside_the_hosts_adam(model, ep, dp):
     args, config = real_shapes.parse(model, dp, f"--expert-model-parallel-size {min(ep, dp)} --overlap-grad-reduce")
-    ranks, batcher = rank_costs(args, config), matrix_rule(config, "cuda").batcher
+    ranks, batcher = rank_costs(args, config, Shapes(args, config).models()), matrix_rule(config, "cuda").batcher
 
     def most(field):
         return [max(getattr(getattr(rank, design), field) for rank in ranks) for design in ("muon", "adamw")]

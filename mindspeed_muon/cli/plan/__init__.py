@@ -1,73 +1,91 @@
-"""Show what each rank of a GPT launch would hold, compute and send. It needs no accelerator and no Megatron."""
+"""Show what each rank of a launch would hold, compute and send. It needs no accelerator and no memory for the model.
+
+Given a script before its flags, it has the installed host build that script's model. Given only the flags of a plain
+GPT, it needs no Megatron either.
+"""
 
 import json
-from argparse import Namespace
-from collections import defaultdict
+import sys
 from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
 
-from mindspeed_muon import units
 from mindspeed_muon.cli.flag_files import Parser
-from mindspeed_muon.cli.plan.arguments import add_arguments, check_unknown, complete
-from mindspeed_muon.cli.plan.costs import RankCosts, rank_costs
+from mindspeed_muon.cli.model_flags import non_negative
+from mindspeed_muon.cli.plan import arguments, hosted, script
+from mindspeed_muon.cli.plan.built import Built, require_cuda_for_kernels
+from mindspeed_muon.cli.plan.costs import rank_costs
+from mindspeed_muon.cli.plan.report import report
+from mindspeed_muon.cli.plan.shapes import Shapes
+from mindspeed_muon.plugin import mindspeed
 
-_DESIGNS = {
-    "muon": "Muon, as launched",
-    "muon_reduce_scatter": "  reduce-scatter",
-    "muon_reduce": "  reduce",
-    "muon_all_reduce": "  all-reduce",
-    "adamw": "AdamW",
-}
+
+class _Source(NamedTuple):
+    name: str
+    stages: list[Built]
+    unused: list[str]
 
 
 def main(flags: list[str]) -> int:
     parser = Parser("plan", __doc__, flags)
-    add_arguments(parser)
-    args, unknown = parser.parse_known_args(list(map(str, flags)))
+    parser.usage = "%(prog)s [SCRIPT.py] FLAG... --world-size N"
+    words = list(map(str, flags))
     try:
-        unused = check_unknown(parser, flags, unknown)
-        ranks = rank_costs(args, complete(args))
+        path = _script(words)
+        arguments.add_own_arguments(parser)
+        source = _from_script(parser, path, words) if path else _from_flags(parser, words)
+        args, config, _, explanation = source.stages[0]
+        ranks = rank_costs(args, config, [stage.model for stage in source.stages])
     except (ValueError, AssertionError) as error:
         parser.error(str(error))
-    if args.json:
-        print(json.dumps({"world_size": args.world_size, "unused_flags": unused, "ranks": list(map(asdict, ranks))}))
+    if "--json" in words:
+        facts = {"world_size": args.world_size, "model": source.name, "unused_flags": source.unused}
+        print(json.dumps({**facts, "explanation": explanation, "ranks": list(map(asdict, ranks))}))
     else:
-        print(_report(args, ranks, unused))
+        parts = f"The model is {source.name}.", explanation, report(args, ranks, source.unused)
+        print(*filter(None, parts), sep="\n\n")
     return 0
 
 
-def _report(args: Namespace, ranks: list[RankCosts], unused: list[str]) -> str:
-    columns = ("state", "Newton-Schulz", "sent", "collectives")
-    alike = defaultdict(list)
-    for rank in ranks:
-        alike[_cells([rank], "muon")].append(rank.rank)
-    rows = [(_name(numbers), *cells) for cells, numbers in alike.items()]
-    lines = [
-        f"{args.world_size} ranks: DP={args.data_parallel_size} TP={args.tensor_model_parallel_size} "
-        f"PP={args.pipeline_model_parallel_size} CP={args.context_parallel_size} EP={args.expert_model_parallel_size}",
-        "\nMuon, per step:",
-        units.table([("rank", *columns), *rows]),
-        "\nThe most on any rank:",
-        units.table([("", *columns), *((label, *_cells(ranks, design)) for design, label in _DESIGNS.items())]),
-        "\nState on the fullest rank, by the flags that save memory:",
-        units.table([("", "device", "host"), *_memory_rows(ranks)]),
-    ]
-    if unused:
-        lines.append(f"\nNot used for these figures: {' '.join(unused)}")
-    return "\n".join(lines)
+def _script(words: list[str]) -> Path | None:
+    """The one that is named, which leaves the words; or the usual one, for flags that only a script can follow."""
+    if words and words[0].endswith(".py"):
+        if not (path := Path(words.pop(0))).is_file():
+            raise ValueError(f"{path}: no such script")
+        return path
+    if (flag := arguments.needing_a_script(words)) is None:
+        return None
+    if (found := script.usual_script()) is None:
+        raise ValueError(f"{flag} changes the model in a way that only its host can follow; {arguments.NAME_IT}")
+    return found
 
 
-def _memory_rows(ranks: list[RankCosts]) -> list[tuple[str, ...]]:
-    ways = {flags: [rank.memory[flags] for rank in ranks] for flags in ranks[0].memory}
-    ways["as launched"] = [(rank.muon.state_bytes, rank.muon.host_bytes) for rank in ranks]
-    return [(flags, *(units.size(max(side)) for side in zip(*sizes, strict=True))) for flags, sizes in ways.items()]
+def _from_script(parser: Parser, path: Path, words: list[str]) -> _Source:
+    if "-h" in words or "--help" in words:
+        parser.parse_args(["--help"])
+    own, flags = arguments.split_for_script(parser, words)
+    sys.path.insert(0, str(path.absolute().parent))
+    own.device = own.device or ("npu" if mindspeed.is_available() else "cuda")
+    added = script.flags_for_this_machine(flags)
+    name = f"that of {path}" + ", with Megatron's local layers because Transformer Engine is absent" * bool(added)
+    return _Source(name, hosted.from_script(path, flags + added, own), [])
 
 
-def _name(ranks: list[int]) -> str:
-    if len(ranks) > 1 and ranks[-1] - ranks[0] + 1 == len(ranks):
-        return f"{ranks[0]}-{ranks[-1]}"
-    return ", ".join(map(str, ranks[:3])) + (f" and {len(ranks) - 3} more" if len(ranks) > 3 else "")
-
-
-def _cells(ranks: list[RankCosts], design: str) -> tuple[str, ...]:
-    state, flops, sent, collectives, _ = map(max, zip(*(vars(getattr(r, design)).values() for r in ranks), strict=True))
-    return units.size(state), units.flops(flops), units.size(sent), f"{collectives:,}"
+def _from_flags(parser: Parser, words: list[str]) -> _Source:
+    arguments.add_launch_arguments(parser)
+    if "--muon-explain" in words:
+        for name, default in {"lr": None, "decoupled-lr": None, "weight-decay": 0.01}.items():
+            parser.add_argument(f"--{name}", type=non_negative, default=default)
+    args, unknown = parser.parse_known_args(words)
+    args.device = args.device or "cuda"
+    unused = arguments.check_unknown(parser, words, unknown)
+    config = arguments.complete(args, unknown)
+    require_cuda_for_kernels(config, args.device)
+    if not (by_name := [name for name in ("exclude", "include", "blocks", "explain") if getattr(config, name)]):
+        stages = [Built(args, config, model, None) for model in Shapes(args, config).models()]
+        return _Source("a GPT, worked out from the flags", stages, unused)
+    if not hosted.has_megatron():
+        raise ValueError(f"--muon-{by_name[0]} goes by the names in the real model; install megatron-core to build it")
+    if args.num_experts and args.moe_grouped_gemm:
+        raise ValueError(f"with --moe-grouped-gemm, the names depend on the host's layers; {arguments.NAME_IT}")
+    return _Source("megatron.core's GPT, with its local layers", hosted.from_flags(args), unused)

@@ -4,15 +4,18 @@ import ast
 import difflib
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Sequence
 from typing import Any
 
 from mindspeed_muon.cli.model_flags import add_model_flags, complete_model_flags, positive_int, require_multiple
 from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.config import flag as flag_of
 from mindspeed_muon.core.device import TRAITS
 from mindspeed_muon.hosts.settings import config_from
 from mindspeed_muon.plugin import MuonOptimizerFeature
 
-# These change the parameters or their placement in ways that the plan does not model.
+NAME_IT = "name the script too, as in: mindspeed-muon plan pretrain_gpt.py FLAGS"
+# These change the parameters or their placement in ways that the shapes do not model.
 _NOT_MODELLED = (
     "--spec",
     "--hybrid-",
@@ -27,6 +30,16 @@ _NOT_MODELLED = (
     "--num-layer-list",
     "--tp-2d",
     "--lora-",
+    "--first-k-dense-replace",
+    "--n-shared-experts",
+    "--moe-intermediate-size",
+    "--mla-mm-split",
+    "--moe-tp-extend-ep",
+    "--schedules-method",
+    "--pipeline-model-parallel-layout",
+    "--experimental-attention-variant",
+    "--attention-output-gate",
+    "--moe-latent-size",
 )
 _MEMORY_SWITCHES = (
     "reuse-fp32-param",
@@ -35,20 +48,36 @@ _MEMORY_SWITCHES = (
     "optimizer-cpu-offload",
     "use-precision-aware-optimizer",
 )
-_REFUSED_BY_MUON = (
-    "fp16",
-    "use-custom-fsdp",
-    "use-torch-fsdp2",
-    "fp8-param-gather",
-    "ddp-pad-buckets-for-high-nccl-busbw",
-    "use-legacy-models",
-)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    add_own_arguments(parser)
+    add_launch_arguments(parser)
+
+
+def add_own_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--world-size", type=positive_int, required=True, metavar="N", help="Number of ranks.")
-    parser.add_argument("--device", choices=list(TRAITS), default="cuda", help="It sets how products are batched.")
+    parser.add_argument("--device", choices=list(TRAITS), help="Whose batching to assume (default: the host's).")
     parser.add_argument("--json", action="store_true", help="Print every rank's figures as JSON.")
+    parser.add_argument("--verbose", action="store_true", help="Show what the host prints while it builds the model.")
+
+
+def split_for_script(parser: ArgumentParser, words: list[str]) -> tuple[Namespace, list[str]]:
+    """What the plan itself reads, and the flags that the script gets: its own, with Muon as the optimizer."""
+    parser.add_argument("--optimizer", default="muon")
+    parser.add_argument("--pipeline-model-parallel-size", type=positive_int, default=1)
+    own, flags = parser.parse_known_args(words)
+    stages = own.pipeline_model_parallel_size
+    require_multiple("the number of ranks", own.world_size, "--pipeline-model-parallel-size", stages)
+    optimizer = own.optimizer if "muon" in own.optimizer else "muon"
+    return own, [*flags, "--optimizer", optimizer, "--pipeline-model-parallel-size", str(stages)]
+
+
+def needing_a_script(words: list[str]) -> str | None:
+    return next((word.partition("=")[0] for word in words if word.startswith(_NOT_MODELLED)), None)
+
+
+def add_launch_arguments(parser: ArgumentParser) -> None:
     add_model_flags(parser)
     group = parser.add_argument_group("more of Megatron's flags")
     sizes = {
@@ -69,9 +98,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     for name, default in sizes.items():
         group.add_argument(f"--{name}", type=positive_int, default=default, metavar="N")
     switches = ("multi-latent-attention", "moe-grouped-gemm", "moe-use-legacy-grouped-gemm", "no-position-embedding")
-    for name in (*switches, "use-rotary-position-embeddings", "log-num-zeros-in-grad", *_REFUSED_BY_MUON):
+    for name in (*switches, "use-rotary-position-embeddings", "log-num-zeros-in-grad", *_MEMORY_SWITCHES):
         group.add_argument(f"--{name}", action="store_true")
-    for name in _MEMORY_SWITCHES:
+    for name in ("ddp-pad-buckets-for-high-nccl-busbw", "fp16"):
         group.add_argument(f"--{name}", action="store_true")
     for name in ("main-params", "main-grads", "exp-avg", "exp-avg-sq"):
         group.add_argument(f"--{name}-dtype", default="fp32")
@@ -90,8 +119,6 @@ def check_unknown(parser: ArgumentParser, words: list[str], unknown: list[str]) 
     for flag in flags:
         if flag.startswith(("--muon", "--lion", "--qk-clip")):
             raise ValueError(f"{flag}: no such flag; see mindspeed-muon plan --help")
-        if flag.startswith(_NOT_MODELLED):
-            raise ValueError(f"{flag} changes the model in a way that the plan cannot follow; remove it for the plan")
         for meant in difflib.get_close_matches("--" + flag.lower().replace("_", "-").strip("-"), known, 1, 0.94):
             raise ValueError(f"{flag}: no such flag; did you mean {meant}?")
     flag, values = "", 0
@@ -109,7 +136,7 @@ def check_unknown(parser: ArgumentParser, words: list[str], unknown: list[str]) 
     return flags
 
 
-def complete(args: Namespace) -> MuonConfig:
+def complete(args: Namespace, unknown: Sequence[str] = ()) -> MuonConfig:
     if args.use_rotary_position_embeddings or args.no_position_embedding:
         args.position_embedding_type = "rope"
     required = ["num_layers", "hidden_size", "num_attention_heads", "vocab_size"]
@@ -128,15 +155,30 @@ def complete(args: Namespace) -> MuonConfig:
         raise ValueError(f"--moe-layer-freq lists {len(args.moe_layer_freq)} layers, not {args.num_layers}")
     args.stage_layers = _stage_layers(args)
 
-    if args.muon_exclude or args.muon_include or args.muon_blocks:
-        raise ValueError("--muon-exclude, --muon-include and --muon-blocks go by names, which the plan does not model")
     if args.optimizer in ("adam", "sgd"):
         args.optimizer = "muon"
     args.grad_reduce_in_bf16 |= args.main_grads_dtype == "bf16"
     feature = MuonOptimizerFeature()
     feature.post_validate_args(args)
-    feature.check_flags(args)
-    return config_from(args)
+    feature.check_flags(Namespace(**_as_attributes(unknown) | vars(args)))
+    config = config_from(args)
+    for name, is_there in {"split_glu": args.swiglu, "split_mla": args.multi_latent_attention}.items():
+        if getattr(config, name) and not is_there:
+            raise ValueError(f"{flag_of(name)} matches nothing on any rank: the model has no such weight")
+    return config
+
+
+def _as_attributes(words: Sequence[str]) -> dict[str, Any]:
+    """For the run's own refusals: the flags that the plan does not use, much as their host would read them."""
+    found: dict[str, Any] = {}
+    for word in words:
+        if word.startswith("--"):
+            name, _, value = word[2:].replace("-", "_").partition("=")
+            found[name] = word.partition("=")[2] if value else True
+        elif found and found[name] is True:
+            found[name] = int(word) if word.isdecimal() else word
+    found.pop("save", None)  # the plan may be made on a machine that cannot write there
+    return found
 
 
 def _stage_layers(args: Namespace) -> list[list[range]]:

@@ -55,4 +55,6 @@ def _bucket_size(args: Namespace, chunks: Sequence[Sequence[Record]]) -> float:
 def _is_shared_by_stages(args: Namespace, record: Record) -> bool:
     is_tied = not args.untie_embeddings_and_output_weights
     shared = {"word_embeddings": is_tied or args.mtp_num_layers, "output_layer": is_tied}
-    return args.pipeline_model_parallel_size > 1 and bool(shared.get(record.name))
+    return args.pipeline_model_parallel_size > 1 and any(
+        is_it and name in record.name for name, is_it in shared.items()
+    )

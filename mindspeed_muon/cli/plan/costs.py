@@ -5,17 +5,18 @@ Bytes are those that a rank sends on a ring. Traffic that every optimizer causes
 
 from argparse import Namespace
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import add
 
 from mindspeed_muon.cli.plan.buckets import Bucket, buckets
-from mindspeed_muon.cli.plan.shapes import Shapes
 from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.core.memory import Held, choices, planned_bytes
 from mindspeed_muon.core.plan.balance import DENSE, EXPERT, Replicas
 from mindspeed_muon.core.plan.batching import Method, Round
 from mindspeed_muon.core.plan.matrix_owners import deal_matrices
 from mindspeed_muon.core.plan.ownership import plan_ownership
+from mindspeed_muon.core.plan.records import Record
 from mindspeed_muon.core.plan.schedule import Message, gradient_messages, sent_bytes, weight_messages
 from mindspeed_muon.core.plan.slices import equal_slices
 from mindspeed_muon.core.plan.storage import WEIGHT_ALIGNMENT, BufferLayout, Storage
@@ -46,16 +47,25 @@ class RankCosts:
     memory: dict[str, tuple[int, int]]  # for each way to keep the state: its bytes on the device and on the host
 
 
+@dataclass(frozen=True)
+class StageModel:
+    """What one rank of a pipeline stage trains. Parameters are numbered through all of its chunks."""
+
+    chunks: list[list[Record]]
+    in_16_bits: list[bool]
+    buckets: list[list[Bucket]] | None = None  # the dense and the expert ones of the launch, if a host has built them
+
+
 _Table = list[list[Costs]]  # of the dense or the expert parameters: by data-parallel rank, then tensor-parallel rank
 
 
-def rank_costs(args: Namespace, config: MuonConfig) -> list[RankCosts]:
+def rank_costs(args: Namespace, config: MuonConfig, models: Sequence[StageModel]) -> list[RankCosts]:
     statistics = _traffic([Message("all_reduce", 1)], args.world_size, 4)[0]  # the norm
     if args.log_num_zeros_in_grad:
         statistics += _traffic([Message("all_reduce", 1)], args.world_size, 8)[0]
     ranks, ways = list[RankCosts](), choices(config, args.bf16)
-    for number in range(args.pipeline_model_parallel_size):
-        stage = _Stage(args, config, number)
+    for number, model in enumerate(models):
+        stage = _Stage(args, config, number, model)
         modes = stage.with_owners()
         sliced, adamw = stage.in_slices() if config.layer_wise else (modes["reduce"], stage.replicated_adamw())
         modes = {"reduce-scatter": sliced, **modes}
@@ -76,14 +86,12 @@ def rank_costs(args: Namespace, config: MuonConfig) -> list[RankCosts]:
 
 
 class _Stage:
-    def __init__(self, args: Namespace, config: MuonConfig, number: int) -> None:
-        self._args, self._config, self._number, self._chunks = args, config, number, Shapes(args, config).stage(number)
-        self._records = [record for chunk in self._chunks for record in chunk]
+    def __init__(self, args: Namespace, config: MuonConfig, number: int, model: StageModel) -> None:
+        self._args, self._config, self._number, self._model = args, config, number, model
+        self._records = [record for chunk in model.chunks for record in chunk]
         self._tp_sizes = args.tensor_model_parallel_size, args.expert_tensor_parallel_size
         self._rules = [matrix_rule(config, args.device, size) for size in self._tp_sizes]
         self._scalar_rule = scalar_rule(config, args.device)
-        self._master_bytes, self._weight_bytes = (4, 2) if args.bf16 else (0, 4)
-        self._gradient_bytes = 2 if args.bf16 and args.grad_reduce_in_bf16 else 4
         self._held: dict[bool, list[list[list[Held]]]] = {False: [], True: []}  # by slicing, side and rank
         self._states: dict[object, tuple[int, int]] = {}
         # Megatron numbers a stage's ranks TP first, then CP and DP; and for experts expert-TP, EP, expert-DP.
@@ -106,10 +114,21 @@ class _Stage:
 
     def _shard(self, index: int, size: int) -> Held:
         record = self._records[index]
-        return Held(self._rules[record.expert] if record.blocks else self._scalar_rule, record, size, self._args.bf16)
+        rule = self._rules[record.expert] if record.blocks else self._scalar_rule
+        return Held(rule, record, size, self._model.in_16_bits[index])
+
+    def _element_bytes(self, bucket: Bucket) -> tuple[int, int]:
+        """Of its gradients and its weights."""
+        is_short = self._model.in_16_bits[min(bucket.starts)]
+        return 2 if is_short and self._args.grad_reduce_in_bf16 else 4, 2 if is_short else 4
+
+    def _adamw_state(self, sizes: Mapping[int, int]) -> Costs:
+        return Costs(sum(size * (12 if self._model.in_16_bits[index] else 8) for index, size in sizes.items()))
 
     def _buckets(self, side: int, ranks: int = 0) -> list[Bucket]:
-        return list(buckets(self._args, self._number, self._chunks, side, ranks))
+        if self._model.buckets is not None and bool(ranks) == self._config.is_sliced:
+            return self._model.buckets[side]
+        return list(buckets(self._args, self._number, self._model.chunks, side, ranks))
 
     def with_owners(self) -> dict[str, list[_Table]]:
         """Or replicated, which is the same with one owner that stands for every rank."""
@@ -118,23 +137,22 @@ class _Stage:
         plan = plan_ownership(self._records, lambda record: self._rules[record.expert].batcher.cost(record), replicas)
         modes: dict[str, list[_Table]] = {"reduce": [], "all-reduce": []}
         for side, ranks in enumerate(self._dp_sizes):
-            members = [list(bucket.starts) for bucket in self._buckets(side)]
+            members = self._buckets(side)
             owned: list[list[Held]] = [[] for _ in range(replicas.size(side))]
-            for index in (index for bucket in members for index in bucket):
+            for index in (index for bucket in members for index in bucket.starts):
                 for shard in plan[index]:
                     owned[shard.rank].append(self._shard(index, shard.size))
             self._held[False].append(owned)
             local = [self._local(side, self._rules[side].batcher.rounds([h.record for h in own])) for own in owned]
-            plans = [[plan[index] for index in bucket] for bucket in members]
-            weights = [
-                m for p in plans if layer_wise for m in weight_messages(BufferLayout.by_owner(p, WEIGHT_ALIGNMENT))
-            ]
-            broadcasts = _traffic(weights, ranks, self._weight_bytes)
             for mode, tables in modes.items():
-                to_owners = layer_wise and mode == "reduce"
-                messages = [m for p in plans for m in gradient_messages(BufferLayout.by_owner(p), to_owners)]
-                sent = zip(_traffic(messages, ranks, self._gradient_bytes), broadcasts, strict=True)
-                tables.append([[own + a + b for own in local[rank * layer_wise]] for rank, (a, b) in enumerate(sent)])
+                sent = [Costs()] * ranks
+                for bucket in members:
+                    storage = [plan[index] for index in bucket.starts]
+                    gradients = gradient_messages(BufferLayout.by_owner(storage), layer_wise and mode == "reduce")
+                    weights = weight_messages(BufferLayout.by_owner(storage, WEIGHT_ALIGNMENT)) if layer_wise else []
+                    for messages, size in zip((gradients, weights), self._element_bytes(bucket), strict=True):
+                        sent = list(map(add, sent, _traffic(messages, ranks, size)))
+                tables.append([[own + sent[rank] for own in local[rank * layer_wise]] for rank in range(ranks)])
         return modes
 
     def in_slices(self) -> tuple[list[_Table], list[_Table]]:
@@ -143,12 +161,13 @@ class _Stage:
         sizes = [max(1, size // instances) for size in self._dp_sizes]
         storage, hosts = list[Storage]([()] * len(records)), [Costs(), Costs()]
         for side, ranks in enumerate(sizes):
-            for starts, size in self._buckets(side, ranks):
+            for bucket in self._buckets(side, ranks):
+                (starts, size), element_bytes = bucket, self._element_bytes(bucket)
                 for index, start in starts.items():
                     storage[index] = equal_slices(start, records[index].numel, size, ranks)
-                around_the_ring = size // ranks * (ranks - 1) * (self._gradient_bytes + self._weight_bytes)
+                around_the_ring = size // ranks * (ranks - 1) * sum(element_bytes)
                 hosts[side] += Costs(sent_bytes=around_the_ring, collectives=2 * (ranks > 1))
-                hosts[side] += _traffic([Message("all_reduce", size // ranks)], instances, self._gradient_bytes)[0]
+                hosts[side] += _traffic([Message("all_reduce", size // ranks)], instances, element_bytes[0])[0]
         (dense_size, expert_size), (dense_tp, expert_tp) = sizes, self._tp_sizes
         devices = {(d % dense_size * dense_tp + t, e % expert_size * expert_tp + u) for (d, t), (e, u) in self.places}
         dealt = deal_matrices(records, storage, [rule.batcher for rule in self._rules], Replicas(frozenset(devices)))
@@ -177,16 +196,16 @@ class _Stage:
             for rank in range(ranks):
                 local = self._local(side, tasks[rank])
                 muon[side].append([own + hosts[side] + Costs(0, 0, sent[rank], calls) for own in local])
-            states = [Costs(sum(own.values()) * (self._master_bytes + 8)) for own in held]
-            adamw.append([[state + hosts[side]] * batcher.tp_size for state in states])
+            adamw.append([[self._adamw_state(own) + hosts[side]] * batcher.tp_size for own in held])
         return muon, adamw
 
     def replicated_adamw(self) -> list[_Table]:
         tables = []
         for side, ranks in enumerate(self._dp_sizes):
-            sizes = [bucket.size for bucket in self._buckets(side)]
-            sent = _traffic([Message("all_reduce", size) for size in sizes], ranks, self._gradient_bytes)[0]
-            tables.append([[Costs(sum(sizes) * (self._master_bytes + 8)) + sent] * self._tp_sizes[side]])
+            total = self._adamw_state({i: r.numel for i, r in enumerate(self._records) if r.expert == side})
+            for bucket in self._buckets(side):
+                total += _traffic([Message("all_reduce", bucket.size)], ranks, self._element_bytes(bucket)[0])[0]
+            tables.append([[total] * self._tp_sizes[side]])
         return tables
 
     def _local(self, side: int, rounds: Sequence[Round]) -> list[Costs]:

@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from mindspeed_muon.cli.plan.costs import StageModel
 from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.core.plan.records import (
     INPUTS,
@@ -22,6 +23,10 @@ from mindspeed_muon.core.plan.records import (
 class Shapes:
     args: Namespace
     config: MuonConfig
+
+    def models(self) -> list[StageModel]:
+        stages = map(self.stage, range(self.args.pipeline_model_parallel_size))
+        return [StageModel(chunks, [self.args.bf16] * sum(map(len, chunks))) for chunks in stages]
 
     def stage(self, stage: int) -> list[list[Record]]:
         """The records of each chunk on a pipeline stage."""

@@ -9,7 +9,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.enums import ModelType
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_mtp_block_spec
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
 from mindspeed_muon import hosts
@@ -41,9 +41,10 @@ LAYOUT = (
 )
 
 
-def model_config(args: Namespace) -> Any:
+def model_config(args: Namespace, **more: Any) -> Any:
     dtype = torch.bfloat16 if args.bf16 else torch.float32
-    return TransformerConfig(
+    return (MLATransformerConfig if more.get("multi_latent_attention") else TransformerConfig)(
+        **more,
         **{name: getattr(args, name) for name in _SAME_NAME + LAYOUT},
         params_dtype=dtype,
         pipeline_dtype=dtype,
@@ -63,7 +64,7 @@ def model_config(args: Namespace) -> Any:
     )
 
 
-def build_models(args: Namespace, config: Any) -> list[Any]:
+def build_models(args: Namespace, config: Any, vocabulary: int = VOCABULARY) -> list[Any]:
     """This rank's chunks, on the device and in the training dtype."""
     torch.manual_seed(args.seed + 100 * parallel_state.get_pipeline_model_parallel_rank())
     tensor_parallel.model_parallel_cuda_manual_seed(args.seed + 100 * parallel_state.get_pipeline_model_parallel_rank())
@@ -74,7 +75,7 @@ def build_models(args: Namespace, config: Any) -> list[Any]:
         model = GPTModel(
             config,
             layers,
-            VOCABULARY,
+            vocabulary,
             args.max_position_embeddings,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, **stage),
             post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, **stage),

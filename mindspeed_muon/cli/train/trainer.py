@@ -34,22 +34,24 @@ def _from_args(config_type: Any, args: Namespace, **more: Any) -> Any:
     return config_type(**{name: value for name, value in vars(args).items() if name in names} | more)
 
 
+def wrap_with_optimizer(args: Namespace, config: Any, models: list[Any]) -> tuple[list[Any], Any]:
+    ddp_config = _from_args(
+        DistributedDataParallelConfig,
+        args,
+        grad_reduce_in_fp32=not args.grad_reduce_in_bf16,
+        bucket_size=args.ddp_bucket_size,
+        use_distributed_optimizer=config_from(args).is_sliced if is_selected(args) else args.use_distributed_optimizer,
+    )
+    chunks = [DistributedDataParallel(config, ddp_config, model, i > 0) for i, model in enumerate(models)]
+    optimizer_config = _from_args(megatron.core.optimizer.OptimizerConfig, args, params_dtype=config.params_dtype)
+    return chunks, megatron.core.optimizer.get_megatron_optimizer(optimizer_config, chunks)
+
+
 class Trainer:
     def __init__(self, args: Namespace, config: Any, models: list[Any]) -> None:
         self.args, self.models, self.text, self.iteration = args, models, Text.load(args), 0
         self._device = next(models[0].parameters()).device
-        ddp_config = _from_args(
-            DistributedDataParallelConfig,
-            args,
-            grad_reduce_in_fp32=not args.grad_reduce_in_bf16,
-            bucket_size=args.ddp_bucket_size,
-            use_distributed_optimizer=config_from(args).is_sliced
-            if is_selected(args)
-            else args.use_distributed_optimizer,
-        )
-        self.chunks = [DistributedDataParallel(config, ddp_config, model, i > 0) for i, model in enumerate(models)]
-        optimizer_config = _from_args(megatron.core.optimizer.OptimizerConfig, args, params_dtype=config.params_dtype)
-        self.optimizer = megatron.core.optimizer.get_megatron_optimizer(optimizer_config, self.chunks)
+        self.chunks, self.optimizer = wrap_with_optimizer(args, config, models)
         self.scheduler = OptimizerParamScheduler(
             self.optimizer,
             init_lr=0.0,

@@ -1,0 +1,123 @@
+"""The real model on the meta device, taken as far as the run's own routing and refusals."""
+
+import importlib
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from mindspeed_muon import hosts
+from mindspeed_muon.cli.plan.buckets import Bucket
+from mindspeed_muon.cli.plan.costs import StageModel
+from mindspeed_muon.cli.plan.stand_in_ranks import Finish
+from mindspeed_muon.config import MuonConfig, flag
+
+
+class Built(NamedTuple):
+    args: Namespace  # those that the costs depend on, as the host has settled them
+    config: MuonConfig
+    model: StageModel
+    explanation: str | None
+
+
+def intercept_the_factory(device_type: str, stages: int, finish: Finish) -> None:
+    """From the first module that is made among the ranks, no tensor has memory, until an optimizer is asked for."""
+    examine = importlib.import_module("mindspeed_muon.mcore.build").examine
+    explanation = importlib.import_module("mindspeed_muon.mcore.explain").explanation
+    make_module = nn.Module.__init__
+
+    def make_first_module(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if dist.is_initialized():
+            nn.Module.__init__ = make_module  # type: ignore[method-assign, assignment]
+            _turn_to_meta()
+        make_module(module, *args, **kwargs)
+
+    def build(host: Any, config: Any, chunks: Sequence[Any], muon: MuonConfig, topology: Any, overrides: Any) -> None:
+        torch.set_default_device(None)
+        if (topology.pp.size(), topology.pp.rank()) != (stages, dist.get_rank() * stages // dist.get_world_size()):
+            raise ValueError(
+                "the plan needs --pipeline-model-parallel-size among the flags, and each stage's ranks to be "
+                "consecutive; remove --use-tp-pp-dp-mapping or the encoder's own stages"
+            )
+        require_cuda_for_kernels(muon, device_type)
+        owned, grouping, _ = examine(host, config, chunks, muon, topology, overrides, device_type)
+        table = explanation(owned, grouping) if muon.explain else None
+        finish(Built(_settled(owned, config, chunks, device_type), owned.config, _model(owned, chunks), table))
+
+    nn.Module.__init__ = make_first_module  # type: ignore[method-assign, assignment]
+    vars(importlib.import_module("mindspeed_muon.hosts.megatron")).update(build=build)
+    hosts.current().trust_release()
+
+
+def require_cuda_for_kernels(muon: MuonConfig, device_type: str) -> None:
+    for name in ("use_syrk", "fused_kernels"):
+        if getattr(muon, name) and device_type not in ("cuda", "meta"):
+            raise ValueError(f"{flag(name)} selects a CUDA kernel, and this is a plan for --device {device_type}")
+
+
+def _turn_to_meta() -> None:
+    meta = torch.device("meta")
+    torch.set_default_device(meta)
+    for name in ("cuda", "npu"):
+        if hasattr(torch, name):
+            vars(getattr(torch, name)).update(current_device=lambda: meta)
+            setattr(torch.Tensor, name, lambda tensor, *args, **kwargs: tensor)
+    nn.modules.module.register_module_parameter_registration_hook(_without_memory)
+
+
+def _without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    """For one that was made on a named device, or by a constructor that knows no default."""
+    if parameter.is_meta:
+        return parameter
+    empty = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+    vars(empty).update(vars(parameter))
+    return empty
+
+
+def _settled(owned: Any, config: Any, chunks: Sequence[Any], device_type: str) -> Namespace:
+    topology, ddp = owned.topology, chunks[0].ddp_config
+    is_tied = any(getattr(module, "share_embeddings_and_output_weights", False) for module in chunks[0].modules())
+    return Namespace(
+        device=device_type,
+        world_size=dist.get_world_size(),
+        data_parallel_size=topology.dp.size() // topology.cp_size,
+        context_parallel_size=topology.cp_size,
+        tensor_model_parallel_size=topology.tp.size(),
+        pipeline_model_parallel_size=topology.pp.size(),
+        expert_model_parallel_size=topology.ep.size(),
+        expert_tensor_parallel_size=topology.expert_tp.size(),
+        num_distributed_optimizer_instances=ddp.num_distributed_optimizer_instances,
+        overlap_grad_reduce=ddp.overlap_grad_reduce,
+        grad_reduce_in_bf16=not ddp.grad_reduce_in_fp32,
+        ddp_bucket_size=ddp.bucket_size,
+        ddp_num_buckets=None,  # the host has turned it into a size
+        ddp_pad_buckets_for_high_nccl_busbw=ddp.pad_buckets_for_high_nccl_busbw,
+        bf16=config.bf16,
+        log_num_zeros_in_grad=config.log_num_zeros_in_grad,
+        untie_embeddings_and_output_weights=not is_tied,
+        mtp_num_layers=getattr(chunks[0].config, "mtp_num_layers", None),
+    )
+
+
+def _model(owned: Any, chunks: Sequence[Any]) -> StageModel:
+    numbers = {parameter.tensor: number for number, parameter in enumerate(owned.trainable)}
+
+    def buckets(buffers: str) -> list[Bucket]:
+        return [
+            Bucket(
+                {numbers[p]: buffer.param_index_map[p][0] - bucket.offset for p in bucket.params_list},
+                bucket.grad_data.numel(),
+            )
+            for chunk in chunks
+            for buffer in getattr(chunk, buffers)
+            for bucket in buffer.buckets
+        ]
+
+    return StageModel(
+        [[p.record for p in owned.trainable if p.tensor in chunk.param_to_bucket_group] for chunk in chunks],
+        [tensor.itemsize == 2 for tensor in numbers],
+        [buckets("buffers"), buckets("expert_parallel_buffers")],
+    )

@@ -1,0 +1,97 @@
+"""Having the installed host build each pipeline stage's model, from a script or from flags alone."""
+
+import contextlib
+import copy
+import importlib
+import importlib.util
+import os
+import sys
+import tempfile
+import traceback
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+from mindspeed_muon import cpu
+from mindspeed_muon.cli.plan import script, stand_in_ranks
+from mindspeed_muon.cli.plan.built import Built, intercept_the_factory
+from mindspeed_muon.cli.plan.stand_in_ranks import Finish, StageFailed, describe
+from mindspeed_muon.cli.train import switch_on
+from mindspeed_muon.plugin.install import install
+
+
+def has_megatron() -> bool:
+    return importlib.util.find_spec("megatron") is not None
+
+
+def from_script(path: Path, flags: list[str], own: Namespace) -> list[Built]:
+    def join_the_host() -> Callable[[], None]:
+        sys.argv = [str(path), *flags]
+        if not has_megatron():
+            raise ValueError(f"{path} needs Megatron-LM; put it on PYTHONPATH, as for a run")
+        install()
+        return lambda: script.run(path)
+
+    return _stages(join_the_host, own)
+
+
+def from_flags(args: Namespace) -> list[Built]:
+    def join_the_host() -> Callable[[], None]:
+        switch_on(copy.copy(args))
+        core_gpt = importlib.import_module("mindspeed_muon.cli.plan.core_gpt")  # Megatron may be imported only now
+        switch_on(complete := core_gpt.with_training_defaults(args))
+        return lambda: core_gpt.run(complete)
+
+    return _stages(join_the_host, args)
+
+
+def _stages(join_the_host: Callable[[], Callable[[], None]], own: Namespace) -> list[Built]:
+    stages = own.pipeline_model_parallel_size
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's validation asks for it
+    sys.dont_write_bytecode = True
+    with _output_kept_for_a_failure(own.verbose):
+        with torch.device("meta"):  # torch lists the functions that take a default device once, and CPU mode wraps them
+            torch.empty(0)
+        cpu.enable()  # also on a machine with devices, which a job may be using
+        make_model = join_the_host()
+
+        def job(finish: Finish) -> None:
+            intercept_the_factory(own.device, stages, finish)
+            make_model()
+
+        return stand_in_ranks.run(job, own.world_size, stages)
+
+
+@contextlib.contextmanager
+def _output_kept_for_a_failure(verbose: bool) -> Iterator[None]:
+    """The host prints hundreds of lines, from Python and from C. A failure leaves as a ValueError."""
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        try:
+            with _redirected(2 if verbose else log.fileno()):
+                yield
+        except (Exception, SystemExit) as error:
+            cause, trace = error.args if isinstance(error, StageFailed) else (describe(error), traceback.format_exc())
+            if verbose:
+                print(trace, file=sys.stderr)
+                raise ValueError(cause) from None
+            log.seek(0)
+            if cause.startswith("SystemExit"):  # as when the host's parser has printed what is wrong
+                cause = next((line for line in reversed(log.read().splitlines()) if "error" in line.lower()), cause)
+            raise ValueError(f"{cause} (--verbose shows the host's output)") from None
+
+
+@contextlib.contextmanager
+def _redirected(target: int) -> Iterator[None]:
+    before = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    try:
+        for descriptor in before:
+            os.dup2(target, descriptor)
+        yield
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        for descriptor, saved in before.items():
+            os.dup2(saved, descriptor)
+            os.close(saved)

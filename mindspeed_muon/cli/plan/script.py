@@ -1,0 +1,84 @@
+"""A user's training script as the source of a plan. It runs until it asks for its optimizer, and writes nothing."""
+
+import importlib
+import importlib.util
+import runpy
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from mindspeed_muon.plugin import mindspeed
+
+_USUAL = "pretrain_gpt.py"
+_WRITERS = ("_set_tensorboard_writer", "_set_wandb_writer", "_set_one_logger", "_set_telemetry")
+# With these the host would convert data or weights, write a file, or need real devices, before it has an optimizer.
+_SWITCHED_OFF = (
+    "data_path",
+    "enable_hf2mg_convert",
+    "enable_mg2hf_convert",
+    "log_progress",
+    "tp_comm_overlap",
+    "no_shared_storage",
+    "config_logger_dir",
+    "enable_ft_package",
+)
+# They change no parameter, and need Transformer Engine or Apex.
+_WITHOUT_ENGINE = """--transformer-impl local --no-gradient-accumulation-fusion --no-rope-fusion
+    --no-persist-layer-norm --no-masked-softmax-fusion"""
+
+
+def usual_script() -> Path | None:
+    """The one in the current folder, or at the top of a host's checkout."""
+    folders = [Path()]
+    for package in ("mindspeed_llm", "megatron"):
+        spec = importlib.util.find_spec(package)
+        folders += [Path(folder).parent for folder in (spec and spec.submodule_search_locations) or []]
+    return next((folder / _USUAL for folder in folders if (folder / _USUAL).is_file()), None)
+
+
+def flags_for_this_machine(flags: list[str]) -> list[str]:
+    has_engine = mindspeed.is_available() or importlib.util.find_spec("transformer_engine")
+    chosen = any(word.startswith("--transformer-impl") for word in flags)
+    return [] if has_engine or chosen else _WITHOUT_ENGINE.split()
+
+
+def run(script: Path) -> None:
+    variables: Any = importlib.import_module("megatron.training.global_vars")
+    set_args = variables.set_args
+
+    def set_harmless_args(args: Namespace) -> None:
+        vars(args).update({name: None for name in _SWITCHED_OFF if getattr(args, name, None)})
+        set_args(args)
+
+    variables.set_args = set_harmless_args
+    variables._build_tokenizer = _only_if_needed(variables._build_tokenizer)
+    vars(variables).update(dict.fromkeys(_WRITERS, _nothing))
+    for module in ("megatron.training.initialize", "mindspeed_llm.training.initialize"):
+        if module in sys.modules:
+            vars(sys.modules[module]).update(_compile_dependencies=_nothing)
+    runpy.run_path(str(script), run_name="__main__")
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _only_if_needed(build_tokenizer: Callable[..., Any]) -> Callable[..., Any]:
+    """The model needs only the size of the vocabulary, and the tokenizer's files may be on another machine."""
+
+    def build(*sources: Any) -> Any:
+        args = sources[-1]
+        try:
+            return build_tokenizer(*sources)
+        except Exception as error:
+            size, multiple = args.vocab_size, args.make_vocab_size_divisible_by * args.tensor_model_parallel_size
+            if not (padded := getattr(args, "padded_vocab_size", None) or (size and size + -size % multiple)):
+                raise ValueError(f"the tokenizer does not open ({error!r}); mend that, or give --vocab-size") from error
+        args.padded_vocab_size = padded
+        for config in sources[:-1]:  # from 0.21
+            config.tokenizer.padded_vocab_size = padded
+        return None
+
+    return build

@@ -1,0 +1,57 @@
+"""`plan` on models that a host builds. It changes torch for its whole process, so it runs in one of its own."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from tests.cli.test_plan import _counted, plan
+from tests.mcore.test_layouts import SHARED, SP, VPP
+from tests.support import real_shapes, runs
+from tests.support.processes import execute
+from tests.support.runs import LLAMA, OVERLAP, ep, pp, tp
+
+
+def command(flags, **options):
+    return execute([sys.executable, "-m", "mindspeed_muon", "plan", *flags], **options)
+
+
+def planned(flags, **options):
+    finished = command([*flags, "--json"], **options)
+    assert finished.status == 0, finished.output[-3000:]
+    return json.loads(finished.output)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"--bf16 {LLAMA} {tp(2)} {OVERLAP} --muon-exclude *.linear_proj.weight --muon-blocks *.linear_fc2.weight=16,16",
+        f"--num-layers 4 {VPP} {OVERLAP} --muon-exclude *.layers.3.*",
+        f"--bf16 {SHARED} {tp(2)} {SP} {ep(2, 1)} {OVERLAP} --muon-grad-sync reduce --muon-exclude *.router.weight",
+    ],
+)
+def test_with_patterns_every_figure_is_the_one_counted_in_a_real_run(ranks, flags):
+    counted = ranks(4, _counted, flags, {})
+    result = planned(f"{runs.BASE} {flags} --world-size 4 --device cpu --vocab-size 256".split())
+    assert [rank["muon"] for rank in result["ranks"]] == counted
+
+
+def test_a_full_size_model_takes_no_memory_and_has_the_shapes_that_were_worked_out(capsys):
+    flags = real_shapes.flags("llama3-70b", 64, f"{tp(4)} {pp(2)} --lr 3e-4 --weight-decay 0.1")
+    result = planned([*flags, "--muon-explain"])
+    assert result["ranks"] == plan(capsys, flags)["ranks"]
+    assert re.search(r"linear_fc2.weight +Muon +hidden matrix .* 0.0003 +0.1 ", result["explanation"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--muon-exclude linear_proj", "--muon-exclude 'linear_proj' matches nothing on any rank"),
+        (f"{pp(2)} --muon-blocks *.layers.1.*fc2.weight=1,2", "layers.1.mlp.linear_fc2.weight"),
+        ("--spec some.module spec", "name the script too"),
+    ],
+)
+def test_it_refuses_in_one_line_what_the_run_would(flags, message, tmp_path):
+    finished = command(f"{runs.BASE} {flags} --world-size 2 --vocab-size 256".split(), cwd=tmp_path)
+    assert finished.status == 2 and len(finished.output.splitlines()) == 1 and message in finished.output
