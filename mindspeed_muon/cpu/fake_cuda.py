@@ -90,6 +90,8 @@ def _generator() -> None:
 
 
 def _tensors() -> None:
+    with torch.device("meta"):  # torch lists the functions that take a default device once, and must list its own
+        torch.empty(0)
     for name in _FACTORIES:
         setattr(torch, name, _on_cpu(getattr(torch, name)))
     real_type: Callable[..., Any] = torch.Tensor.type

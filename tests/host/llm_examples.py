@@ -56,6 +56,9 @@ class Example(NamedTuple):
     entry: str
     flags: dict
 
+    def without_ascends_kernels(self):
+        return {name: value for name, value in self.flags.items() if name not in _NO_STAND_IN.split()}
+
     def shrunk(self):
         """For one rank."""
         dropped = f"{_OF_THE_JOB} {_NO_STAND_IN} {_NEED_MORE_RANKS}".split()

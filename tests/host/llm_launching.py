@@ -109,7 +109,11 @@ def launch(ranks, flags, set_up=OURS, entry=None):
     """`set_up` runs on each rank, before the script. `entry` is the script, if the flags do not tell it."""
     pretraining = "pretrain_deepseek4.py" if "deepseek4_spec" in flags else "pretrain_gpt.py"
     entry = entry or ("posttrain_gpt.py" if "--stage" in flags else pretraining)
-    arguments = [str(ranks), FAKE_NPU + set_up, str(Path(MINDSPEED_LLM, entry)), *command_line(flags)]
+    return forked(ranks, set_up, entry, command_line(flags))
+
+
+def forked(ranks, set_up, entry, words):
+    arguments = [str(ranks), FAKE_NPU + set_up, str(Path(MINDSPEED_LLM, entry)), *words]
     with tempfile.NamedTemporaryFile("r") as log:
         print(json.dumps([arguments, str(_scratch()), log.name]), file=_server().stdin, flush=True)
         finished = Log(int(_server().stdout.readline()), log.read())

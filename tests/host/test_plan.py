@@ -2,17 +2,15 @@
 
 import json
 import re
-import sys
 from pathlib import Path
 
 import pytest
 
 from mindspeed_muon import units
 from tests.cli.test_plan_on_meta import command, planned
-from tests.host.launching import FAKE_NPU, MEGATRON_LM, MOE, MUON, OVERLAP, RELEASES, TINY, start, state_line
+from tests.host.launching import MEGATRON_LM, MOE, MUON, OVERLAP, RELEASES, TINY, start, state_line
 from tests.host.llm_examples import examples, unparse
-from tests.host.llm_launching import MINDSPEED_LLM, PATHS, needs_mindspeed_llm
-from tests.support.processes import execute
+from tests.host.llm_launching import MINDSPEED_LLM, forked, needs_mindspeed_llm
 
 HOSTS = [host for host in (MEGATRON_LM, *RELEASES) if host]
 EXAMPLES = examples(MINDSPEED_LLM) if MINDSPEED_LLM else {}
@@ -53,17 +51,20 @@ def test_a_refusal_of_the_host_or_of_muon_is_one_line(host, flags, message):
 @needs_mindspeed_llm
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_every_example_of_mindspeed_llm_is_planned_at_full_size(name, tmp_path):
-    entry, flags = EXAMPLES[name]
+    entry, flags = EXAMPLES[name].entry, EXAMPLES[name].without_ascends_kernels()
+    flags = {name: tmp_path if value.lower().startswith("your") else value for name, value in flags.items()}
     flags = {"vocab-size": "151936", **flags, "save": f"{tmp_path}/save"}
+    if "enable-hf2mg-convert" in flags:  # the host looks for weights, which the plan must not convert
+        flags["load"] = tmp_path
+        (tmp_path / "model.safetensors").touch()
     tp, pp, cp, ep = (
         int(flags.get(f"{kind}-parallel-size") or 1)
         for kind in ("tensor-model", "pipeline-model", "context", "expert-model")
     )
     flags |= {"world-size": pp * tp * max(cp, ep, 2 * cp), "global-batch-size": 1536}
-    program = f"{FAKE_NPU}import sys, mindspeed_muon.cli; sys.exit(mindspeed_muon.cli.main())"
-    words = ["plan", Path(MINDSPEED_LLM, entry), *unparse(flags).split(), "--json", "--muon-explain"]
-    finished = execute([sys.executable, "-c", program, *words], PATHS, tmp_path, HF_HUB_OFFLINE="1")
-    assert finished.status == 0, finished.output[-3000:]
-    result = json.loads(finished.output)
+    as_a_command = "import sys, mindspeed_muon.cli; sys.exit(mindspeed_muon.cli.main(['plan', *sys.argv]))"
+    log = forked(1, as_a_command, entry, [*unparse(flags).split(), "--json", "--muon-explain"])
+    assert log.status == 0, log.text[-3000:]
+    result = json.loads(log.text.splitlines()[-1])
     assert len(result["ranks"]) == flags["world-size"] and re.search(r" Muon ", result["explanation"])
-    assert list(tmp_path.iterdir()) == []
+    assert {path.name for path in tmp_path.iterdir()} <= {"model.safetensors"}

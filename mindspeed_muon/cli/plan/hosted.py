@@ -12,8 +12,6 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import torch
-
 from mindspeed_muon import cpu
 from mindspeed_muon.cli.plan import script, stand_in_ranks
 from mindspeed_muon.cli.plan.built import Built, intercept_the_factory
@@ -50,10 +48,7 @@ def from_flags(args: Namespace) -> list[Built]:
 def _stages(join_the_host: Callable[[], Callable[[], None]], own: Namespace) -> list[Built]:
     stages = own.pipeline_model_parallel_size
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's validation asks for it
-    sys.dont_write_bytecode = True
     with _output_kept_for_a_failure(own.verbose):
-        with torch.device("meta"):  # torch lists the functions that take a default device once, and CPU mode wraps them
-            torch.empty(0)
         cpu.enable()  # also on a machine with devices, which a job may be using
         make_model = join_the_host()
 
