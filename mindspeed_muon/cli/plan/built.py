@@ -65,7 +65,7 @@ def _turn_to_meta() -> None:
         if hasattr(torch, name):
             vars(getattr(torch, name)).update(current_device=lambda: meta)
             setattr(torch.Tensor, name, lambda tensor, *args, **kwargs: tensor)
-    nn.modules.module.register_module_parameter_registration_hook(_without_memory)
+    nn.modules.module.register_module_parameter_registration_hook(_without_memory)  # type: ignore[arg-type]
 
 
 def _without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
