@@ -136,10 +136,11 @@ def load_base_checkpoint_wrapper(host_read: Callable[..., Any]) -> Callable[...,
     @wraps(host_read)
     def load_base_checkpoint(*args: Any, **kwargs: Any) -> Any:
         call, under_way = Call(host_read, args, kwargs), _loading.get()
-        root, step = call.argument(0, "load_dir"), getattr(hosts.current().checkpoint_options(), "ckpt_step", None)
-        if under_way is None or root is None:
+        root = call.argument(0, "load_dir")
+        if under_way is None or root is None:  # as for --use-checkpoint-args, when the host has no arguments yet
             return call.run()
         loading, changes = under_way
+        step = getattr(hosts.current().checkpoint_options(), "ckpt_step", None)
         # A sharded read is collective, so the ranks cannot stop in it to agree on a failure.
         is_sharded = call.argument(3, "sharded_state_dict") is not None
         with nullcontext() if is_sharded else failing_together(CheckpointError):

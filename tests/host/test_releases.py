@@ -153,6 +153,12 @@ def test_the_masters_of_the_hosts_layer_wise_muon_load_once_it_saves_them_by_par
     assert "--dist-ckpt-optim-fully-reshardable, or" in run(f"{flags} --load {tmp_path}/buckets").text
 
 
+def test_a_resume_may_take_the_models_flags_from_the_checkpoint(run, tmp_path):
+    source = shutil.copytree(RELEASED / "v1/pretrain_gpt/tp-torch_dist", tmp_path / "runs")
+    log = run(f"{PRETRAINED['tp']} --load {source} --no-load-rng --use-checkpoint-args")
+    assert_ends_as(log, {k: v for k, v in expected_log("v1", "tp").items() if "norm" in k}, tolerance("tp"))
+
+
 def test_megatrons_memory_flags_become_ours_and_resume_the_yardstick(run, tmp_path):
     theirs = """--use-precision-aware-optimizer --exp-avg-dtype fp16 --exp-avg-sq-dtype fp16 --main-params-dtype fp16
         --optimizer-cpu-offload --optimizer-offload-fraction 0.5 --overlap-cpu-optimizer-d2h-h2d"""
