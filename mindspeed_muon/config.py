@@ -47,8 +47,8 @@ _PATTERNS = Values(
     "a list of name patterns", lambda v: isinstance(v, list | tuple) and all(isinstance(p, str) for p in v), tuple
 )
 _DECLARATIONS = Values(
-    "words of the form PATTERN=ROWS,ROWS",
-    lambda v: _PATTERNS.accepts(v) and all(re.fullmatch(r".+=[1-9][0-9]*(,[1-9][0-9]*)*", word) for word in v),
+    "words of the form PATTERN=ROWS,ROWS or PATTERN=ROWS,ROWS/GROUPS",
+    lambda v: _PATTERNS.accepts(v) and all(re.fullmatch(r".+=[1-9]\d*(,[1-9]\d*)*(/[1-9]\d*)?", word) for word in v),
     tuple,
 )
 
@@ -99,7 +99,7 @@ class MuonConfig:
         (), _PATTERNS, "Give Muon to 2-D parameters whose names match, even if excluded or an embedding."
     )
     blocks: tuple[str, ...] = _setting(
-        (), _DECLARATIONS, "Cut the fused weights that match into matrices of these rows: PATTERN=ROWS,ROWS."
+        (), _DECLARATIONS, "Cut the fused weights that match into matrices of these rows: PATTERN=ROWS,ROWS[/GROUPS]."
     )
 
     fp32_matmul_prec: str = _tuning(

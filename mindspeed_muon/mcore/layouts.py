@@ -151,9 +151,9 @@ class Layouts:
         return Blocks(outputs, inputs, count=count, input_first=input_first)
 
 
-def declared_blocks(placed: PlacedParameter, fused: Blocks, by_flag: list[int]) -> tuple[Blocks, ...]:
-    """The flag or `muon_blocks` lists the outputs of each matrix in this rank's shard. The pattern may repeat."""
-    parts: Any = by_flag or getattr(placed.tensor, "muon_blocks", None)
+def declared_blocks(placed: PlacedParameter, fused: Blocks) -> tuple[Blocks, ...]:
+    """`muon_blocks` lists the outputs of each matrix in this rank's shard. The pattern may repeat."""
+    parts: Any = getattr(placed.tensor, "muon_blocks", None)
     if parts is None:
         return ()
     is_list = isinstance(parts, list | tuple) and parts and all(map(integer_from(1).accepts, parts))
@@ -163,7 +163,29 @@ def declared_blocks(placed: PlacedParameter, fused: Blocks, by_flag: list[int]) 
             f"{placed.global_name} has muon_blocks = {parts!r}; give a list of positive integers whose sum "
             f"{'is' if fused.input_first else 'divides'} its {fused.outputs} outputs on this rank"
         )
-    blocks = records.interleaved_blocks(repeats, list(map(int, parts)), fused.inputs)
+    return _cut(fused, repeats, list(map(int, parts)))
+
+
+def flagged_blocks(placed: PlacedParameter, fused: Blocks, word: str, shards: int) -> tuple[Blocks, ...]:
+    """A word of --muon-blocks speaks of the whole weight, so that it means the same at every TP size.
+
+    TP cuts the outputs into `shards`. Each shard has whole groups, or without groups a part of every matrix.
+    """
+    listed, _, given = word.rpartition("=")[2].partition("/")
+    rows, groups = [int(each) for each in listed.split(",")], int(given or shards)
+    if sum(rows) != fused.outputs * shards:
+        fault = f"the rows must add up to its {fused.outputs * shards} outputs over all tensor-parallel ranks"
+    elif groups % shards or any(each % groups for each in rows):
+        fault = f"its {shards} tensor-parallel shards and {groups} groups cannot share those rows out evenly"
+    elif groups > shards and fused.input_first:
+        fault = "it is stored with its inputs first, and cannot be cut in groups"
+    else:
+        return _cut(fused, groups // shards, [each // groups for each in rows])
+    raise ValueError(f"--muon-blocks {word!r} does not fit {placed.global_name}: {fault}")
+
+
+def _cut(fused: Blocks, repeats: int, parts: list[int]) -> tuple[Blocks, ...]:
+    blocks = records.interleaved_blocks(repeats, parts, fused.inputs)
     return tuple(replace(each, count=fused.count, input_first=fused.input_first) for each in blocks)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from mindspeed_muon.config import MuonConfig, flag
-from mindspeed_muon.core.plan.records import Record
-from mindspeed_muon.mcore.layouts import UNKNOWN_AXIS, Layouts, declared_blocks
+from mindspeed_muon.core.plan.records import OUTPUTS, Blocks, Record
+from mindspeed_muon.mcore.layouts import UNKNOWN_AXIS, Layouts, declared_blocks, flagged_blocks
 from mindspeed_muon.mcore.placed import PlacedParameter
 from mindspeed_muon.mcore.topology import Topology
 
@@ -52,10 +52,12 @@ class Router:
 
     def requests(self) -> dict[str, str]:
         """What must have been used on some rank, and what it means if none has."""
-        found = {flag(name): meaning for name, meaning in _NEEDED.items() if getattr(self.config, name)}
+        others = ", but for those that --muon-blocks cuts" * bool(self.config.blocks)
+        found = {flag(name): meaning + others for name, meaning in _NEEDED.items() if getattr(self.config, name)}
         example = "no trainable matrix has such a name; a pattern spans all of it, as '*.router.weight' does"
-        for name in ("exclude", "include", "blocks"):
-            found |= {f"{flag(name)} {pattern!r}": example for pattern in getattr(self.config, name)}
+        only_muons = f"{example}. A weight under the scalar rule needs --muon-include too"
+        for name, meaning in {"exclude": example, "include": example, "blocks": only_muons}.items():
+            found |= {f"{flag(name)} {pattern!r}": meaning for pattern in getattr(self.config, name)}
         return found
 
     def _route(self, placed: PlacedParameter) -> ModelParameter:
@@ -71,7 +73,7 @@ class Router:
         if is_matrix:
             joined = None if self.config.tp_mode == "blockwise" else tp
             fused = self.layouts.matrices(placed)
-            blocks = declared_blocks(placed, fused, self._flagged_blocks(placed))
+            blocks = self._flagged_blocks(placed, fused, tp.size()) or declared_blocks(placed, fused)
             blocks = blocks or self.layouts.split(placed, fused, wants, joined)
         record = Record(
             name=placed.name,
@@ -108,13 +110,15 @@ class Router:
             self._note(placed, f"{flag(name)} {pattern!r}")
         return bool(patterns)
 
-    def _flagged_blocks(self, placed: PlacedParameter) -> list[int]:
+    def _flagged_blocks(self, placed: PlacedParameter, fused: Blocks, tp_size: int) -> tuple[Blocks, ...]:
         words = [word for word in self.config.blocks if fnmatchcase(placed.global_name, word.rpartition("=")[0])]
         if len(set(words)) > 1:
             raise ValueError(f"{placed.global_name} matches more than one word of --muon-blocks: {' '.join(words)}")
-        for word in words:
-            self._note(placed, f"{flag('blocks')} {word!r}")
-        return [int(rows) for word in words[:1] for rows in word.rpartition("=")[2].split(",")]
+        if not words:
+            return ()
+        self._note(placed, f"{flag('blocks')} {words[0]!r}")
+        shards = tp_size if self.layouts.tp_axis(placed, (fused,)) == OUTPUTS else 1
+        return flagged_blocks(placed, fused, words[0], shards)
 
     def _note(self, placed: PlacedParameter, request: str) -> None:
         if placed.tensor.requires_grad:
