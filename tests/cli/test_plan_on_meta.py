@@ -9,6 +9,7 @@ import pytest
 from tests.cli.test_plan import _counted, plan
 from tests.mcore.test_layouts import SHARED, SP, VPP
 from tests.support import real_shapes, runs
+from tests.support.pool import ROOT
 from tests.support.processes import execute
 from tests.support.runs import LLAMA, OVERLAP, ep, pp, tp
 
@@ -42,6 +43,18 @@ def test_a_full_size_model_takes_no_memory_and_has_the_shapes_that_were_worked_o
     result = planned([*flags, "--muon-explain"])
     assert result["ranks"] == plan(capsys, flags)["ranks"]
     assert re.search(r"linear_fc2.weight +Muon +hidden matrix .* 0.0003 +0.1 ", result["explanation"])
+
+
+def test_the_shipped_moe_recipe_is_explained_without_transformer_engine():
+    result = planned([f"@{ROOT}/configs/qwen3-30b-a3b.args", "--num-layers=2", "--world-size=64", "--muon-explain"])
+    assert re.search(r"experts.linear_fc2.weight +Muon +hidden matrix +2048x768 ", result["explanation"])
+
+
+def test_a_pasted_launch_line_whose_script_is_elsewhere_is_planned_from_its_flags(capsys):
+    flags = f"{runs.BASE} --world-size 2 --vocab-size 256".split()
+    result = plan(capsys, ["elsewhere/pretrain_gpt.py", *flags])
+    assert result["model"].endswith("since there is no elsewhere/pretrain_gpt.py")
+    assert result["ranks"] == plan(capsys, flags)["ranks"]
 
 
 @pytest.mark.parametrize(

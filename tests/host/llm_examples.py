@@ -1,5 +1,6 @@
 """MindSpeed-LLM's example scripts, read and never run, and their flags at a size that trains on a CPU."""
 
+import math
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -46,10 +47,10 @@ _OF_THE_JOB = """noop-layers num-layer-list num-layers-per-virtual-pipeline-stag
     tokenizer-not-use-fast enable-thinking"""
 _NO_STAND_IN = """use-ascend-coc coc-fused-kernel use-ascend-mc2 moe-permute-fusion use-fused-rotary-pos-emb
     use-fused-moe-token-permute-and-unpermute gemm-gradient-accumulation-fusion moe-alltoall-overlap-comm
-    moe-zero-memory swap-attention use-cp-send-recv-overlap context-parallel-algo use-triton-mhc use-fused-mhc
+    moe-zero-memory swap-attention use-cp-send-recv-overlap use-triton-mhc use-fused-mhc
     use-triton-gdn use-fused-lightning-indexer use-fused-lightning-indexer-loss use-sparse-flash-attn
     npu-deterministic"""
-_NEED_MORE_RANKS = "moe-fb-overlap moe-tp-extend-ep schedules-method tp-2d tp-x tp-y"
+_NEED_MORE_RANKS = "moe-fb-overlap moe-tp-extend-ep schedules-method context-parallel-algo tp-2d tp-x tp-y"
 
 
 class Example(NamedTuple):
@@ -81,7 +82,13 @@ def read(path):
     """None if the script starts no training."""
     text, values = re.sub(r"(^|\s)#.*", r"\1", path.read_text(errors="replace"), flags=re.M), {}
 
+    text = re.sub(r'(--[\w-]+ +)"([\d,]+)"', r"\1\2", text)  # quotes within quotes, which the shell removes
+
+    def product(match):
+        return str(math.prod(int(values[name]) for name in match.groups()))
+
     def expand(words):
+        words = re.sub(r"\$\(\((TP)\*(CP)\)\)", product, words)
         words = re.sub(r"\$\{\w+:-([^}]*)\}", r"\1", words)
         return re.sub(r"\$\{(\w+)(?:\[[@*]\])?\}|\$(\w+)", lambda match: values.get(match[1] or match[2], ""), words)
 

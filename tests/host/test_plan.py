@@ -14,6 +14,7 @@ from tests.host.llm_launching import MINDSPEED_LLM, forked, needs_mindspeed_llm
 
 HOSTS = [host for host in (MEGATRON_LM, *RELEASES) if host]
 EXAMPLES = examples(MINDSPEED_LLM) if MINDSPEED_LLM else {}
+FAULTS_OF_THE_SCRIPTS = ("when `--neat-pack` is set",)
 
 
 def script_of(host):
@@ -32,6 +33,17 @@ def test_a_script_is_planned_as_it_runs_and_nothing_is_written(host, tmp_path):
     sizes = [rank["muon"]["state_bytes"] for rank in result["ranks"]]
     assert state_line(log) == f"{units.size(min(sizes))} to {units.size(max(sizes))}"
     assert result["explanation"] in log.text
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_script_for_transformer_engine_and_a_cluster_is_planned_without_them(host):
+    for_engine = """--transformer-impl transformer_engine --moe-grouped-gemm --moe-permute-fusion --apply-layernorm-1p
+        --fp8-format hybrid --context-parallel-size 2 --save /dev/null/checkpoints"""
+    flags = f"{TINY} {MOE} {OVERLAP} --bf16 --world-size 4".split()
+    result, plain = (planned([script_of(host), *flags, *more], paths=[host]) for more in (for_engine.split(), []))
+    assert "Transformer Engine is absent" in result["model"]
+    # Context parallelism shares the state out as data parallelism does.
+    assert [rank["muon"] for rank in result["ranks"]] == [rank["muon"] for rank in plain["ranks"]]
 
 
 @pytest.mark.parametrize("host", HOSTS[:1])
@@ -55,7 +67,7 @@ def test_every_example_of_mindspeed_llm_is_planned_at_full_size(name, tmp_path):
     flags = {name: tmp_path if value.lower().startswith("your") else value for name, value in flags.items()}
     flags = {"vocab-size": "151936", **flags, "save": f"{tmp_path}/save"}
     if "enable-hf2mg-convert" in flags:  # the host looks for weights, which the plan must not convert
-        flags["load"] = tmp_path
+        flags |= {"load": tmp_path, "ckpt-format": "torch"}
         (tmp_path / "model.safetensors").touch()
     tp, pp, cp, ep = (
         int(flags.get(f"{kind}-parallel-size") or 1)
@@ -64,6 +76,8 @@ def test_every_example_of_mindspeed_llm_is_planned_at_full_size(name, tmp_path):
     flags |= {"world-size": pp * tp * max(cp, ep, 2 * cp), "global-batch-size": 1536}
     as_a_command = "import sys, mindspeed_muon.cli; sys.exit(mindspeed_muon.cli.main(['plan', *sys.argv]))"
     log = forked(1, as_a_command, entry, [*unparse(flags).split(), "--json", "--muon-explain"])
+    if log.status and any(refusal in log.text for refusal in FAULTS_OF_THE_SCRIPTS):
+        pytest.skip(f"the host refuses its own script: {log.text}")
     assert log.status == 0, log.text[-3000:]
     result = json.loads(log.text.splitlines()[-1])
     assert len(result["ranks"]) == flags["world-size"] and re.search(r" Muon ", result["explanation"])

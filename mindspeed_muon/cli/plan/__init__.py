@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from mindspeed_muon.cli.flag_files import Parser
 from mindspeed_muon.cli.model_flags import non_negative
-from mindspeed_muon.cli.plan import arguments, hosted, script
+from mindspeed_muon.cli.plan import arguments, hosted, local_layers, script
 from mindspeed_muon.cli.plan.built import Built, require_cuda_for_kernels
 from mindspeed_muon.cli.plan.costs import rank_costs
 from mindspeed_muon.cli.plan.report import report
-from mindspeed_muon.cli.plan.shapes import Shapes
+from mindspeed_muon.cli.plan.shapes import Shapes, has_fused_experts
 from mindspeed_muon.plugin import mindspeed
 
 
@@ -31,9 +31,8 @@ def main(flags: list[str]) -> int:
     parser.usage = "%(prog)s [SCRIPT.py] FLAG... --world-size N"
     words = list(map(str, flags))
     try:
-        path = _script(words)
         arguments.add_own_arguments(parser)
-        source = _from_script(parser, path, words) if path else _from_flags(parser, words)
+        source = _source(parser, words)
         args, config, _, explanation = source.stages[0]
         ranks = rank_costs(args, config, [stage.model for stage in source.stages])
     except (ValueError, AssertionError) as error:
@@ -47,28 +46,40 @@ def main(flags: list[str]) -> int:
     return 0
 
 
-def _script(words: list[str]) -> Path | None:
-    """The one that is named, which leaves the words; or the usual one, for flags that only a script can follow."""
+def _source(parser: Parser, words: list[str]) -> _Source:
+    """The script that is named; the usual one, for flags that only a script can follow; or else the flags."""
+    flag = arguments.needing_a_script(words)
     if words and words[0].endswith(".py"):
-        if not (path := Path(words.pop(0))).is_file():
-            raise ValueError(f"{path}: no such script")
-        return path
-    if (flag := arguments.needing_a_script(words)) is None:
-        return None
-    if (found := script.usual_script()) is None:
+        path, flags = Path(words[0]), words[1:]
+        sys.path.insert(0, str(path.absolute().parent))
+        if path.is_file() and hosted.has_megatron():
+            return _from_script(parser, path, flags)
+        obstacle = f"{path} needs Megatron-LM on PYTHONPATH" if path.is_file() else f"there is no {path}"
+        if flag:
+            raise ValueError(f"{flag} changes the model in a way that only its host can follow, and {obstacle}")
+        source = _from_flags(parser, flags)
+        return source._replace(name=f"{source.name}, since {obstacle}")
+    if flag is None:
+        return _from_flags(parser, words)
+    if (usual := script.usual_script()) is None:
         raise ValueError(f"{flag} changes the model in a way that only its host can follow; {arguments.NAME_IT}")
-    return found
+    try:
+        return _source(parser, [str(usual), *words])
+    except ValueError as error:
+        raise ValueError(f"{flag} needs a script, so the plan took {usual}: {error}") from None
 
 
 def _from_script(parser: Parser, path: Path, words: list[str]) -> _Source:
     if "-h" in words or "--help" in words:
         parser.parse_args(["--help"])
     own, flags = arguments.split_for_script(parser, words)
-    sys.path.insert(0, str(path.absolute().parent))
     own.device = own.device or ("npu" if mindspeed.is_available() else "cuda")
-    added = script.flags_for_this_machine(flags)
-    name = f"that of {path}" + ", with Megatron's local layers because Transformer Engine is absent" * bool(added)
-    return _Source(name, hosted.from_script(path, flags + added, own), [])
+    if (local := local_layers.flags_for(flags)) is None:
+        return _Source(f"that of {path}", hosted.from_script(path, flags, own, False), [])
+    try:
+        return _Source(f"that of {path}, {local_layers.NOTICE}", hosted.from_script(path, local, own, True), [])
+    except ValueError as error:
+        raise ValueError(f"{local_layers.NOTICE}: {error}") from None
 
 
 def _from_flags(parser: Parser, words: list[str]) -> _Source:
@@ -86,6 +97,6 @@ def _from_flags(parser: Parser, words: list[str]) -> _Source:
         return _Source("a GPT, worked out from the flags", stages, unused)
     if not hosted.has_megatron():
         raise ValueError(f"--muon-{by_name[0]} goes by the names in the real model; install megatron-core to build it")
-    if args.num_experts and args.moe_grouped_gemm:
-        raise ValueError(f"with --moe-grouped-gemm, the names depend on the host's layers; {arguments.NAME_IT}")
+    if args.num_experts and has_fused_experts(args):
+        raise ValueError(f"only a host can build the legacy experts of --moe-grouped-gemm; {arguments.NAME_IT}")
     return _Source("megatron.core's GPT, with its local layers", hosted.from_flags(args), unused)

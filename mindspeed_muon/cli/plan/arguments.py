@@ -11,10 +11,11 @@ from mindspeed_muon.cli.model_flags import add_model_flags, complete_model_flags
 from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.config import flag as flag_of
 from mindspeed_muon.core.device import TRAITS
-from mindspeed_muon.hosts.settings import config_from
+from mindspeed_muon.hosts.settings import OPTIMIZER_NAMES, config_from
 from mindspeed_muon.plugin import MuonOptimizerFeature
 
 NAME_IT = "name the script too, as in: mindspeed-muon plan pretrain_gpt.py FLAGS"
+_STRAY = "a flag starts with --, a flag file with @, and a script goes first"
 # These change the parameters or their placement in ways that the shapes do not model.
 _NOT_MODELLED = (
     "--spec",
@@ -64,12 +65,12 @@ def add_own_arguments(parser: ArgumentParser) -> None:
 
 def split_for_script(parser: ArgumentParser, words: list[str]) -> tuple[Namespace, list[str]]:
     """What the plan itself reads, and the flags that the script gets: its own, with Muon as the optimizer."""
-    parser.add_argument("--optimizer", default="muon")
+    parser.add_argument("--optimizer", choices=["adam", "sgd", *OPTIMIZER_NAMES], default="muon")
     parser.add_argument("--pipeline-model-parallel-size", type=positive_int, default=1)
     own, flags = parser.parse_known_args(words)
     stages = own.pipeline_model_parallel_size
     require_multiple("the number of ranks", own.world_size, "--pipeline-model-parallel-size", stages)
-    optimizer = own.optimizer if "muon" in own.optimizer else "muon"
+    optimizer = own.optimizer if own.optimizer in OPTIMIZER_NAMES else "muon"
     return own, [*flags, "--optimizer", optimizer, "--pipeline-model-parallel-size", str(stages)]
 
 
@@ -132,7 +133,7 @@ def check_unknown(parser: ArgumentParser, words: list[str], unknown: list[str]) 
         else:  # we cannot know how many values it takes, but these are none
             is_stray = not flag or word.endswith(".args") or f"--{word}" in known or bool(re.match("-[A-Za-z]", word))
         if is_stray:
-            raise ValueError(f"unrecognized arguments: {word} (a flag starts with --, and a flag file with @)")
+            raise ValueError(f"unrecognized arguments: {word} ({_STRAY})")
     return flags
 
 

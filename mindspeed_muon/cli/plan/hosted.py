@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from mindspeed_muon import cpu
-from mindspeed_muon.cli.plan import script, stand_in_ranks
+from mindspeed_muon.cli.plan import local_layers, script, stand_in_ranks
 from mindspeed_muon.cli.plan.built import Built, intercept_the_factory
 from mindspeed_muon.cli.plan.stand_in_ranks import Finish, StageFailed, describe
 from mindspeed_muon.cli.train import switch_on
@@ -24,12 +24,12 @@ def has_megatron() -> bool:
     return importlib.util.find_spec("megatron") is not None
 
 
-def from_script(path: Path, flags: list[str], own: Namespace) -> list[Built]:
+def from_script(path: Path, flags: list[str], own: Namespace, has_local_layers: bool) -> list[Built]:
     def join_the_host() -> Callable[[], None]:
         sys.argv = [str(path), *flags]
-        if not has_megatron():
-            raise ValueError(f"{path} needs Megatron-LM; put it on PYTHONPATH, as for a run")
         install()
+        if has_local_layers:
+            local_layers.admit_any_attention()
         return lambda: script.run(path)
 
     return _stages(join_the_host, own)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mindspeed_muon.plugin import mindspeed
+from mindspeed_muon.hosts import refusals
 
 _USUAL = "pretrain_gpt.py"
 _WRITERS = ("_set_tensorboard_writer", "_set_wandb_writer", "_set_one_logger", "_set_telemetry")
@@ -24,9 +24,6 @@ _SWITCHED_OFF = (
     "config_logger_dir",
     "enable_ft_package",
 )
-# They change no parameter, and need Transformer Engine or Apex.
-_WITHOUT_ENGINE = """--transformer-impl local --no-gradient-accumulation-fusion --no-rope-fusion
-    --no-persist-layer-norm --no-masked-softmax-fusion"""
 
 
 def usual_script() -> Path | None:
@@ -38,12 +35,6 @@ def usual_script() -> Path | None:
     return next((folder / _USUAL for folder in folders if (folder / _USUAL).is_file()), None)
 
 
-def flags_for_this_machine(flags: list[str]) -> list[str]:
-    has_engine = mindspeed.is_available() or importlib.util.find_spec("transformer_engine")
-    chosen = any(word.startswith("--transformer-impl") for word in flags)
-    return [] if has_engine or chosen else _WITHOUT_ENGINE.split()
-
-
 def run(script: Path) -> None:
     variables: Any = importlib.import_module("megatron.training.global_vars")
     set_args = variables.set_args
@@ -53,6 +44,7 @@ def run(script: Path) -> None:
         set_args(args)
 
     variables.set_args = set_harmless_args
+    vars(refusals).update(require_writable=_nothing)  # the plan may be made on a machine that cannot write there
     variables._build_tokenizer = _only_if_needed(variables._build_tokenizer)
     vars(variables).update(dict.fromkeys(_WRITERS, _nothing))
     for module in ("megatron.training.initialize", "mindspeed_llm.training.initialize"):

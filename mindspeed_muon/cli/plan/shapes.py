@@ -111,7 +111,7 @@ class Shapes:
         one = list(self._mlp(args.moe_ffn_hidden_size, expert=True))
         if not args.moe_grouped_gemm:
             return one * local
-        if args.transformer_impl != "local" and not args.moe_use_legacy_grouped_gemm:
+        if not has_fused_experts(args):
             return [record for record in one for _ in range(local)]
         fused = []
         for record in filter(lambda record: record.blocks, one):
@@ -139,3 +139,8 @@ class Shapes:
 
     def _norm(self, size: int) -> list[Record]:
         return [Record("norm", (size,))] * (2 if self.args.normalization == "LayerNorm" else 1)
+
+
+def has_fused_experts(args: Namespace) -> bool:
+    """Whether all experts of a rank lie in two weights. Transformer Engine's grouped experts each have their own."""
+    return bool(args.moe_grouped_gemm and (args.transformer_impl == "local" or args.moe_use_legacy_grouped_gemm))
