@@ -1,0 +1,63 @@
+"""Fine-tunes a small public model with AdamW and with Muon, at several rates: what each learns, and what it forgets.
+
+usage: python scripts/fine_tune.py NEW_TEXT OTHER_TEXT
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from mindspeed_muon.optim import Muon
+
+MODEL, RATES = "EleutherAI/pythia-14m", (3e-5, 1e-4, 3e-4, 1e-3)
+STEPS, WARM_UP, BATCH, LENGTH, HELD_OUT = 60, 6, 8, 64, 96
+MATCH_ADAMW_RMS = 0.2
+
+
+def sequences(path: str) -> torch.Tensor:
+    """In a fixed random order."""
+    tokens = AutoTokenizer.from_pretrained(MODEL)(Path(path).read_text()[:1_000_000], return_tensors="pt").input_ids[0]
+    rows = tokens.unfold(0, LENGTH, LENGTH)
+    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+
+
+def optimizers(model: torch.nn.Module, name: str, lr: float) -> list[torch.optim.Optimizer]:
+    named = dict(model.named_parameters())
+    matrices = [named.pop(key) for key in list(named) if name == "Muon" and ".layers." in key and named[key].ndim == 2]
+    rest = torch.optim.AdamW(named.values(), lr, (0.9, 0.95), weight_decay=0, fused=True)
+    return [rest, Muon(matrices, MATCH_ADAMW_RMS * lr, scale_mode="spectral")] if matrices else [rest]
+
+
+def tuned(name: str, lr: float, batches: list[torch.Tensor]) -> torch.nn.Module:
+    model = AutoModelForCausalLM.from_pretrained(MODEL).float()
+    schedules = [
+        torch.optim.lr_scheduler.LambdaLR(each, lambda step: min((step + 1) / WARM_UP, (STEPS - step) / STEPS))
+        for each in optimizers(model, name, lr)
+    ]
+    for batch in batches:
+        model(batch, labels=batch).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        for schedule in schedules:
+            schedule.optimizer.step()
+            schedule.step()
+        model.zero_grad()
+    return model
+
+
+@torch.no_grad()
+def loss(model: torch.nn.Module, rows: torch.Tensor) -> float:
+    return torch.stack([model(batch, labels=batch).loss for batch in rows[:HELD_OUT].split(BATCH)]).mean().item()
+
+
+def main() -> None:
+    new, other = map(sequences, sys.argv[1:])
+    batches = list(new[HELD_OUT:].split(BATCH)[:STEPS])
+    for name, lr in [("untuned", 0), *((name, lr) for lr in RATES for name in ("AdamW", "Muon"))]:
+        model = tuned(name, lr, batches if lr else [])
+        print(f"{name:8} lr {lr:<7g} new text {loss(model, new):.3f}  other text {loss(model, other):.3f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
