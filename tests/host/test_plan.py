@@ -14,7 +14,10 @@ from tests.host.llm_launching import MINDSPEED_LLM, forked, needs_mindspeed_llm
 
 HOSTS = [host for host in (MEGATRON_LM, *RELEASES) if host]
 EXAMPLES = examples(MINDSPEED_LLM) if MINDSPEED_LLM else {}
-FAULTS_OF_THE_SCRIPTS = ("when `--neat-pack` is set",)
+FAULTS_OF_THE_SCRIPTS = (
+    "when `--neat-pack` is set",
+    "MindSpeedTELayerNormColumnParallelLinear() is not supported",  # LoRA, without --transformer-impl local
+)
 
 
 def script_of(host):
