@@ -69,6 +69,8 @@ def test_every_example_of_mindspeed_llm_is_planned_at_full_size(name, tmp_path):
     entry, flags = EXAMPLES[name].entry, EXAMPLES[name].without_ascends_kernels()
     flags = {name: tmp_path if value.lower().startswith("your") else value for name, value in flags.items()}
     flags = {"vocab-size": "151936", **flags, "save": f"{tmp_path}/save"}
+    if "tokenizer-name-or-path" in flags:
+        flags["tokenizer-name-or-path"] = tmp_path / "on-another-machine"
     if "enable-hf2mg-convert" in flags:  # the host looks for weights, which the plan must not convert
         flags |= {"load": tmp_path, "ckpt-format": "torch"}
         (tmp_path / "model.safetensors").touch()

@@ -8,7 +8,7 @@ from typing import Any
 
 from mindspeed_muon.plugin import mindspeed
 
-NOTICE = "with Megatron's local layers because Transformer Engine is absent"
+NOTICE = "with Megatron's local layers because Transformer Engine is absent, and so is MindSpeed or its torch_npu"
 # None of these changes a parameter, and each needs Transformer Engine or Apex.
 _ADDED = """--transformer-impl local --no-gradient-accumulation-fusion --no-rope-fusion
     --no-persist-layer-norm --no-masked-softmax-fusion"""

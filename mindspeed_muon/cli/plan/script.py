@@ -50,6 +50,9 @@ def run(script: Path) -> None:
     for module in ("megatron.training.initialize", "mindspeed_llm.training.initialize"):
         if module in sys.modules:
             vars(sys.modules[module]).update(_compile_dependencies=_nothing)
+    # MindSpeed's validation would stop at a tokenizer's absent folder, before the vocabulary's size could stand in.
+    if tokenizers := sys.modules.get("mindspeed.features_manager.tokenizer.build_tokenizer"):
+        tokenizers.BuildTokenizerFeature.validate_args = _nothing
     runpy.run_path(str(script), run_name="__main__")
 
 
