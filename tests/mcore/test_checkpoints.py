@@ -18,7 +18,7 @@ from megatron.core.dist_checkpointing.strategies.fully_parallel import (
     FullyParallelSaveStrategyWrapper,
 )
 
-from mindspeed_muon.cli.train import checkpoints, model
+from mindspeed_muon.cli.train import checkpoints
 from tests.mcore.test_layouts import SHARED, SP, freeze, only_one_matrix
 from tests.support import formulas, runs
 from tests.support.runs import GROUPED, LAYER_WISE, LLAMA, MOE, OVERLAP, ep, pp, run, sync, tp
@@ -130,11 +130,7 @@ def test_torch_dist_loads_at_any_layout_and_trains_on_the_same(ranks, saved, siz
 
 
 def _load_with_vocabulary(flags, vocabulary):
-    original, model.VOCABULARY = model.VOCABULARY, vocabulary
-    try:
-        trainer = runs.make_trainer(flags)
-    finally:
-        model.VOCABULARY = original
+    trainer = runs.make_trainer(flags, vocabulary=vocabulary)
     checkpoints.load(trainer)
     return runs.snapshot(trainer)
 
@@ -146,7 +142,7 @@ def test_an_embedding_keeps_its_rows_when_the_vocabularys_padding_changes(ranks,
     key, kept = "embedding.word_embeddings.weight", min(256, vocabulary)
     for name in ("weight", "fp32_param", "exp_avg", "exp_avg_sq"):
         assert torch.equal(loaded[name][key][:kept], expected.tensors[name][key][:kept])
-        assert not loaded[name][key][kept:].any()
+        assert len(loaded[name][key]) == vocabulary and not loaded[name][key][kept:].any()
 
 
 @pytest.mark.parametrize("form", FORMATS)

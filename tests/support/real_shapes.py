@@ -29,7 +29,7 @@ def flags(model, world_size, more=""):
 def parse(model, world_size, more):
     parser = ArgumentParser()
     add_arguments(parser)
-    args = parser.parse_args(flags(model, world_size, more))
+    args = parser.parse_args(flags(model, world_size, f"--device cuda {more}"))
     return args, complete(args)
 
 

@@ -9,7 +9,7 @@ from megatron.core.transformer import moe
 from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
 from mindspeed_muon.cli.train import arguments, checkpoints, switch_on
-from mindspeed_muon.cli.train.model import LAYOUT, build_models, model_config
+from mindspeed_muon.cli.train.model import LAYOUT, VOCABULARY, build_models, model_config
 from mindspeed_muon.cli.train.trainer import Trainer
 from tests.support import pool, whole
 
@@ -78,7 +78,7 @@ def initial_weight(key, shape):
     return (is_gain + 0.1 * whole.seeded(key, shape, "weight")).bfloat16().float()
 
 
-def make_models(flags="", cp=1, config=None, prepare=None, edit=None, **layout):
+def make_models(flags="", cp=1, config=None, prepare=None, edit=None, vocabulary=VOCABULARY, **layout):
     """`edit` may change a chunk before it gets its weights, and `prepare` after."""
     args = arguments.parse(f"{BASE} {flags}", dist.get_world_size())
     switch_on(args)
@@ -87,7 +87,7 @@ def make_models(flags="", cp=1, config=None, prepare=None, edit=None, **layout):
     _use_plain_grouped_gemm()
     model = model_config(args)
     vars(model).update(config or {})
-    models = build_models(args, model)
+    models = build_models(args, model, vocabulary)
     for chunk in models if edit else ():
         edit(chunk)
     with torch.no_grad():
