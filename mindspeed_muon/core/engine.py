@@ -63,7 +63,7 @@ class Engine:
             directions = [direction(rule, batch, states, gradients, rates) for batch in batches]
 
             # 2. Each direction is orthogonalised, as a whole matrix.
-            updates = orthogonalize(batches, directions, iteration, peers)
+            updates = orthogonalize(rule, batches, directions, rates, iteration, peers)
             del directions
 
             # 3. Each update is normalised, and applied to its masters.
@@ -107,12 +107,17 @@ def _widened(gradient: Tensor, state: State) -> Tensor:
 
 
 def orthogonalize(
-    batches: Sequence[BatchViews], stacks: list[Tensor], iteration: Iteration, peers: RoundExchange | None
+    rule: Muon,
+    batches: Sequence[BatchViews],
+    stacks: list[Tensor],
+    rates: Rates,
+    iteration: Iteration,
+    peers: RoundExchange | None,
 ) -> list[Tensor]:
     """This rank's shard of the result for each stack of one round. The stacks are scratch."""
-    kind, stack = batches[0].kind, stacks[0]
+    kind, stack, floor = batches[0].kind, stacks[0], rule.direction_floor(rates)
     if peers is None or kind.method is Method.SHARED:
-        return [iteration(stack, peers, kind.sharded_axis)]
+        return [iteration(stack, peers, kind.sharded_axis, floor)]
 
     # Both ways go in fp32, the only dtype that Ascend documents for all-to-all.
     shards = peers.all_to_all(stacks)
@@ -121,5 +126,5 @@ def orthogonalize(
         # Shards of a fused weight interleave in the real matrix, but the result does not depend on that order.
         axis = 1 + kind.sharded_axis
         shards = [torch.cat([shard.view(count, *kind.shard_shape(rank)) for rank, shard in enumerate(shards)], axis)]
-        shards = shards[0].copy_(iteration(shards[0])).split(kind.tp_sizes, axis)
+        shards = shards[0].copy_(iteration(shards[0], None, 1, floor)).split(kind.tp_sizes, axis)
     return [flat.view(batch.shape) for flat, batch in zip(peers.all_to_all(shards), batches, strict=False)]

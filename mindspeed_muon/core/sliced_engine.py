@@ -137,7 +137,7 @@ class SlicedEngine:
                 del mine
             stacks.append(stack.view(views.shape))
         with fp32_products(buffer.device.type, rule.batcher.iteration.allow_tf32):
-            updates = orthogonalize([batch.views for batch in batches], stacks, iteration, peers)
+            updates = orthogonalize(rule, [batch.views for batch in batches], stacks, rates, iteration, peers)
         del stacks, stack
         for (views, here, arriving), update in zip(batches, updates, strict=True):
             flat = normalized(rule, views, update, self._records, states, rates, peers).reshape(-1)

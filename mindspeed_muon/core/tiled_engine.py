@@ -154,7 +154,7 @@ class TiledEngine:
         if arriving and staying:
             torch._foreach_copy_(places := _places(stack, staying), _cut_like(own, places))
         with fp32_products(stack.device.type, rule.batcher.iteration.allow_tf32):
-            (update,) = orthogonalize([views], [stack], iteration, None)
+            (update,) = orthogonalize(rule, [views], [stack], rates, iteration, None)
         del stack
         update = normalized(rule, views, update, self._records, states, rates, None).contiguous()
         if returning:

@@ -37,8 +37,8 @@ class Monitor:
     def watching(self, iteration: Iteration) -> Iteration:
         """The same iteration, noting how far its results are from orthogonal: the RMS of σ² - 1."""
 
-        def watched(batch: Tensor, peers: RoundExchange | None = None, sharded_axis: int = 1) -> Tensor:
-            result = iteration(batch, peers, sharded_axis)
+        def watched(batch: Tensor, peers: RoundExchange | None, sharded_axis: int, floor: float) -> Tensor:
+            result = iteration(batch, peers, sharded_axis, floor)
             tall = sharded_axis == 0 if peers else result.shape[1] > result.shape[2]
             wide = result.float().mT if tall else result.float()
             gram, share = wide @ wide.mT, 1 / peers.size if peers else 1

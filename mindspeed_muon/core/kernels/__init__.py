@@ -35,7 +35,7 @@ square_sums = _operator(
 )
 normalized = _operator(
     "passes",
-    "normalized(Tensor batch, Tensor sums, ScalarType dtype, float factor, float floor) -> Tensor",
+    "normalized(Tensor batch, Tensor sums, ScalarType dtype, float factor, float margin, float floor) -> Tensor",
     lambda batch, _, dtype, *__: torch.empty_like(batch, dtype=dtype),
 )
 apply = _operator(

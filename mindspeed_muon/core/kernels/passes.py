@@ -103,11 +103,11 @@ def _square_sums(batch, sums, size, PROGRAMS: tl.constexpr, BLOCK: tl.constexpr)
 
 @triton.jit
 def _normalized(  # type: ignore[no-untyped-def]
-    batch, sums, result, size, factor, floor, PROGRAMS: tl.constexpr, BLOCK: tl.constexpr
+    batch, sums, result, size, factor, margin, floor, PROGRAMS: tl.constexpr, BLOCK: tl.constexpr
 ):
     matrix = (tl.program_id(0) // PROGRAMS).to(tl.int64)
     norm = tl.sqrt(tl.sum(tl.load(sums + matrix * PROGRAMS + tl.arange(0, PROGRAMS))))
-    scale = (1 / (factor * (norm + 1e-30) + floor)).to(tl.float32)
+    scale = (1 / (factor * tl.where(norm < floor, floor, norm) + margin)).to(tl.float32)
     for start in range(tl.program_id(0) % PROGRAMS * BLOCK, size, PROGRAMS * BLOCK):
         index = start + tl.arange(0, BLOCK)
         values = tl.load(batch + matrix * size + index, mask=index < size) * scale
@@ -137,9 +137,9 @@ def square_sums(batch: Tensor) -> Tensor:
     return sums
 
 
-def normalized(batch: Tensor, sums: Tensor, dtype: torch.dtype, factor: float, floor: float) -> Tensor:
+def normalized(batch: Tensor, sums: Tensor, dtype: torch.dtype, factor: float, margin: float, floor: float) -> Tensor:
     result, size = torch.empty_like(batch, dtype=dtype), batch.shape[1] * batch.shape[2]
-    _normalized[(sums.numel(),)](batch, sums, result, size, factor, floor, sums.shape[1], _BLOCK)
+    _normalized[(sums.numel(),)](batch, sums, result, size, factor, margin, floor, sums.shape[1], _BLOCK)
     return result
 
 

@@ -76,6 +76,11 @@ _LARGEST_BIAS = 0.4  # one step of the classic cubic iteration, the weakest in u
 _HALF_ROUNDING = 1.001  # by how much a step in fp16 or TF32 may overshoot
 
 
+def usual_steps(name: str) -> int:
+    """For a table that is named without a number of steps: all of its rows, and five at least."""
+    return max(5, len(_TABLES[name]))
+
+
 def coefficients(name: str, steps: int) -> Coefficients:
     """(a, b, c) for each step. Past its end a table repeats its last row: a first row would send σ = 1 far from 1."""
     table = _TABLES[name]

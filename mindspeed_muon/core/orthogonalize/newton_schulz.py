@@ -45,6 +45,7 @@ class NewtonSchulz:
     allow_tf32: bool = False
     rounds_once: bool = True  # as the device's trait
     norm_margin: tuple[float, float] = (1, 0)  # the input is divided by `first * norm + second`
+    cutoff: float = 0  # an input whose norm is below this counts as zero
 
     @classmethod
     def for_device(
@@ -67,10 +68,13 @@ class NewtonSchulz:
         panels = Panels(device.panel_rows, device.panels_in_place)
         return cls(table, algorithm, dtype, panels, allow_tf32=allow_tf32, rounds_once=device.rounds_once)
 
-    def __call__(self, batch: Tensor, peers: Peers | None = None, sharded_axis: int = 1) -> Tensor:
+    def __call__(
+        self, batch: Tensor, peers: Peers | None = None, sharded_axis: int = 1, floor: float | Tensor = 0
+    ) -> Tensor:
         """Orthogonalise [count, rows, columns], using `batch` as scratch.
 
         With `peers`, each matrix is this rank's shard along `sharded_axis`, which must be its long axis.
+        A norm below `floor` is taken to be `floor`, so the result fades with such a matrix and is not scaled up.
         """
         _, rows, columns = batch.shape
         tall = sharded_axis == 0 if peers else rows > columns
@@ -79,10 +83,10 @@ class NewtonSchulz:
         # bf16 has too few digits for the Gram form: its largest singular value can pass 1,000.
         is_gram = len(segments) < len(self.coefficients)
         dtype = torch.float16 if is_gram and self.dtype == torch.bfloat16 else self.dtype
-        if self.fused and not peers and batch.dtype == torch.float32:
-            x = kernels.normalized(batch, kernels.square_sums(batch), dtype, *self.norm_margin)
+        if self.fused and not (peers or self.cutoff) and batch.dtype == torch.float32:
+            x = kernels.normalized(batch, kernels.square_sums(batch), dtype, *self.norm_margin, max(floor, _TINY))
         else:
-            x = _normalized(batch, dtype, peers, *self.norm_margin)
+            x = self._normalized(batch, dtype, peers, floor)
         for segment in segments:
             wide = x.mT if tall else x
             gram = self._product(wide, wide.mT)
@@ -95,6 +99,25 @@ class NewtonSchulz:
             operands = fastest_layout(x, factor.mT) if tall else fastest_layout(factor, x)
             x = torch.baddbmm(x, *operands, beta=identity) if identity else torch.bmm(*operands)
         return x
+
+    def _normalized(self, batch: Tensor, dtype: torch.dtype, peers: Peers | None, floor: float | Tensor) -> Tensor:
+        """Each matrix at a Frobenius norm of 1. A zero matrix stays zero. `batch` is scratch."""
+        # In fp16 the norm is taken of a copy, which moves fewer bytes than scaling the batch twice.
+        x = torch.empty(batch.shape, dtype=dtype, device=batch.device) if dtype == torch.float16 else batch
+        peak, norm = _divide_by_peak(batch, x, floor)
+        divisor = norm.clamp(min=1)
+        if peers:
+            # Each rank fills its own column, so one sum brings every shard's norm to all.
+            norms = batch.new_zeros(len(batch), 1, peers.size)
+            norms[:, :, peers.rank] = (peak * norm)[:, :, 0]
+            peers.sum(norms)
+            shared_peak, shared_norm = _divide_by_peak(norms, norms, floor)
+            divisor = shared_peak / peak * shared_norm.clamp(min=1)
+        if self.cutoff:
+            divisor = divisor.masked_fill(peak * divisor < self.cutoff, torch.inf)
+        if self.norm_margin != (1, 0):
+            divisor = self.norm_margin[0] * divisor + self.norm_margin[1] / peak
+        return batch.div_(divisor).to(dtype) if x is batch else torch.div(batch, peak * divisor, out=x)
 
     def _polynomial(self, gram: Tensor, segment: Coefficients) -> tuple[Tensor, float]:
         """The product of a segment's steps, as a matrix plus a multiple of the identity."""
@@ -157,31 +180,16 @@ class NewtonSchulz:
         return segments
 
 
-def _normalized(batch: Tensor, dtype: torch.dtype, peers: Peers | None, factor: float, floor: float) -> Tensor:
-    """Each matrix at a Frobenius norm of 1. A zero matrix stays zero. `batch` is scratch."""
-    # In fp16 the norm is taken of a copy, which moves fewer bytes than scaling the batch twice.
-    x = torch.empty(batch.shape, dtype=dtype, device=batch.device) if dtype == torch.float16 else batch
-    peak, norm = _divide_by_peak(batch, x)
-    if peers is None:
-        divisor = norm.clamp(min=1) if (factor, floor) == (1, 0) else factor * norm.clamp(min=1) + floor / peak
-    else:
-        assert (factor, floor) == (1, 0), "no sharded rule has a margin"
-        # Each rank fills its own column, so one sum brings every shard's norm to all.
-        norms = batch.new_zeros(len(batch), 1, peers.size)
-        norms[:, :, peers.rank] = (peak * norm)[:, :, 0]
-        peers.sum(norms)
-        shared_peak, shared_norm = _divide_by_peak(norms, norms)
-        divisor = shared_peak / peak * shared_norm.clamp(min=1)
-    return batch.div_(divisor).to(dtype) if x is batch else torch.div(batch, peak * divisor, out=x)
+def _divide_by_peak(batch: Tensor, out: Tensor, floor: float | Tensor) -> tuple[Tensor, Tensor]:
+    """Divide each matrix by its largest magnitude, so that its squares cannot underflow. Returns that, and the norm.
 
-
-def _divide_by_peak(batch: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-    """Divide each matrix by its largest magnitude, so that its squares cannot underflow. Returns that, and the norm."""
+    The divisor is at least `floor`. So the norm that is returned is below 1 only if the matrix's was below the floor.
+    """
     if batch.device.type == "cpu":  # where two vectorised passes take less time than this one norm
         peak = torch.maximum(batch.amax((1, 2), keepdim=True), -batch.amin((1, 2), keepdim=True))
     else:
         peak = torch.linalg.vector_norm(batch, torch.inf, dim=(1, 2), keepdim=True)
-    peak = peak.clamp(min=_TINY)
+    peak = torch.maximum(peak, floor + _TINY) if isinstance(floor, Tensor) else peak.clamp(min=max(floor, _TINY))
     # Row by row, because one long fp32 sum drops its small terms.
     row_norms = torch.linalg.vector_norm(torch.div(batch, peak, out=out), dim=2, keepdim=True, dtype=batch.dtype)
     return peak, torch.linalg.vector_norm(row_norms, dim=1, keepdim=True)

@@ -17,6 +17,7 @@ from mindspeed_muon.core.rules.normuon import NorMuon
 __all__ = ["AdaMuon", "AdaMuonForVectors", "AdamW", "ElementwiseRule", "Lion", "Muon", "NorMuon", "Rates", "Rule"]
 
 ADAMW_RMS = 0.2  # of AdamW's update at a learning rate of 1 (Moonlight, arXiv 2502.16982)
+_ADAMUON_CUTOFF = 1e-2  # of the norm of M / sqrt(V), in which one element with a live gradient has about 0.2
 _VARIANTS: dict[str, type[Muon]] = {"muon": Muon, "normuon": NorMuon, "adamuon": AdaMuon}
 
 
@@ -26,6 +27,8 @@ def matrix_rule(config: MuonConfig, device_type: str, tp_size: int = 1) -> Muon:
     iteration = NewtonSchulz.for_device(device_type, table, config.ns_algorithm, config.fp32_matmul_prec)
     panels = iteration.panels._replace(rows=config.panel_rows or iteration.panels.rows)
     iteration = replace(iteration, panels=panels, use_syrk=config.use_syrk, fused=config.fused_kernels)
+    if variant is AdaMuon:
+        iteration = replace(iteration, cutoff=_ADAMUON_CUTOFF)
     scratch = scratch_bytes(device_type, config.scratch_mb)
     return variant(
         Batcher(iteration, scratch, config.tp_mode, tp_size),

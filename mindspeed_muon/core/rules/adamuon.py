@@ -4,6 +4,7 @@ U = M / sqrt(V), where V is the moving average of G²
 W = (1 - lr·wd) W - lr · O / rms(O), with O = NewtonSchulz(U) for a matrix and O = U for a vector
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -31,8 +32,14 @@ class AdaMuon(Muon):
 
     def direction(self, batch: MatrixViews, moments: Moments, gradients: list[Tensor], rates: Rates) -> Tensor:
         _move(moments, gradients, rates)
-        roots = stacked(batch, moments[SECOND_MOMENT]).sqrt_().add_(_DIRECTION_EPS)
+        roots = stacked(batch, moments[SECOND_MOMENT]).sqrt_()
+        # The floor, shared out over the elements, lets the direction fade even if V forgets faster than M.
+        roots.add_(_DIRECTION_EPS + rates.floor / math.sqrt(batch.kind.outputs * batch.kind.inputs))
         return stacked(batch, moments[MOMENTUM]).div_(roots)
+
+    def direction_floor(self, rates: Rates) -> Scalar:
+        """None, since `normalize` would scale a fading update up again. The iteration's `cutoff` ends it instead."""
+        return 0.0
 
     def normalize(
         self,

@@ -48,4 +48,5 @@ def _fused(
     """torch's own kernel, as `torch.optim.AdamW(fused=True)` calls it."""
     counts = {step: weights[0].new_full((), step, dtype=torch.float32) for step in set(steps)}
     tensors: Any = weights, gradients, moments[EXP_AVG], moments[EXP_AVG_SQ], [], [counts[step] for step in steps]
-    torch._fused_adamw_(*tensors, **rates._asdict(), amsgrad=False, maximize=False)
+    options = {name: getattr(rates, name) for name in ("lr", "weight_decay", "beta1", "beta2", "eps")}
+    torch._fused_adamw_(*tensors, **options, amsgrad=False, maximize=False)

@@ -21,6 +21,7 @@ class Rates(NamedTuple):
     beta1: Scalar = 0.95
     beta2: Scalar = 0.95
     eps: Scalar = 1e-8
+    floor: Scalar = 0.0  # a matrix whose momentum has a smaller norm takes smaller steps, and so comes to rest
 
 
 class Rule:

@@ -18,7 +18,7 @@ from mindspeed_muon.core.orthogonalize.newton_schulz import Peers
 from mindspeed_muon.core.plan.batching import Batcher, MatrixKind, Round
 from mindspeed_muon.core.plan.records import Record
 from mindspeed_muon.core.plan.schedule import Message, round_messages
-from mindspeed_muon.core.rules.base import Moments, Rates, Rule, decay, move_towards
+from mindspeed_muon.core.rules.base import Moments, Rates, Rule, Scalar, decay, move_towards
 from mindspeed_muon.core.state import MASTER, State, opened, stored_masters
 from mindspeed_muon.core.views import BatchViews, MatrixViews, Views, stacked
 
@@ -66,6 +66,10 @@ class Muon(Rule):
         if self.nesterov:
             move_towards(slots, gradients, beta)
         return stack
+
+    def direction_floor(self, rates: Rates) -> Scalar:
+        """The least norm that Newton-Schulz divides a direction by."""
+        return rates.floor
 
     def normalize(
         self,
