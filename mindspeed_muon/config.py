@@ -2,10 +2,14 @@
 
 import math
 import re
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
+from functools import wraps
 from numbers import Integral, Real
 from typing import Any, NamedTuple
+
+ADAMW_RMS = 0.2  # of AdamW's update at a learning rate of 1 (Moonlight, arXiv 2502.16982)
 
 
 def is_finite(value: Any) -> bool:
@@ -58,7 +62,7 @@ def _setting(default: Any, values: Values, text: str, shapes_update: bool = True
 
 
 def _tuning(default: Any, values: Values, text: str) -> Any:
-    """A setting that may change at a resume without a warning."""
+    """A setting that leaves the update as it is, so a resume does not take it from the checkpoint."""
     return _setting(default, values, text, shapes_update=False)
 
 
@@ -67,6 +71,7 @@ class MuonConfig:
     """One field for each flag in docs/flags.md, named without `--muon-`. A bad value raises ValueError.
 
     The scalar rule's learning rate and weight decay, and clipping, stay in Megatron's `OptimizerConfig`.
+    At a resume, a field that shapes the update comes from the checkpoint unless it was passed here.
     """
 
     variant: str = _setting(
@@ -112,7 +117,7 @@ class MuonConfig:
         one_of("aol", "cans", "deepseekv4", "polar_express", "quintic", "simple"),
         "Newton-Schulz coefficient table: aol, cans, deepseekv4, polar_express, quintic or simple.",
     )
-    num_ns_steps: int = _setting(5, STEP_COUNT, "Number of Newton-Schulz steps.")
+    num_ns_steps: int = _setting(5, STEP_COUNT, "Number of Newton-Schulz steps (default: 5, or all of a longer table).")
     ns_algorithm: str = _tuning(
         "auto", one_of("auto", "standard", "gram"), "Form of the iteration; auto chooses for each shape and device."
     )
@@ -127,7 +132,7 @@ class MuonConfig:
         None, _MEBIBYTES, "Cap on the temporary memory of a step, in MiB (default 1024 on an accelerator, 6 on a CPU)."
     )
 
-    tp_mode: str = _tuning(
+    tp_mode: str = _setting(
         "blockwise",
         one_of("blockwise", "duplicated", "distributed"),
         "Orthogonalise each tensor-parallel shard alone (blockwise), or the whole matrix.",
@@ -175,7 +180,20 @@ class MuonConfig:
                 cause = unknown if values.choices else f"got {value!r}; give {values.described}"
                 raise ValueError(f"{flag(setting.name)}: {cause}")
             object.__setattr__(self, setting.name, values.plain(value))
-        self._check_effects()
+        for name, cause, reason in conflicts(vars(self)):
+            if (name, cause) == ("extra_scale_factor", "match_adamw_rms"):
+                raise ValueError(
+                    f"--muon-match-adamw-rms and --muon-extra-scale-factor {self.extra_scale_factor:g} both scale "
+                    "the step; keep one. verl's muon_match_adamw_update_rms sets that factor too. "
+                    f"Together they equal --muon-extra-scale-factor {ADAMW_RMS * self.extra_scale_factor:g} alone"
+                )
+            way_out = "add that, or remove it" if reason.startswith("without") else "remove it"
+            raise ValueError(f"{flag(name)} has no effect {reason}; {way_out}")
+
+    @property
+    def given(self) -> frozenset[str]:
+        """The settings that were typed or passed, even at their defaults."""
+        return vars(self)["_given"]  # type: ignore[no-any-return]
 
     @property
     def is_sliced(self) -> bool:
@@ -186,30 +204,70 @@ class MuonConfig:
     def saves_memory(self) -> bool:
         return self.master_remainders or self.offload or self.state_dtype != "fp32"
 
-    def _check_effects(self) -> None:
-        """A setting that nothing would read is a mistake."""
-        idle: dict[str, tuple[Any, ...]] = {
-            "without --muon-scalar-optimizer lion": (self.scalar_optimizer != "lion", "lion_beta1", "lion_beta2"),
-            "without --muon-variant normuon or adamuon": (self.variant == "muon", "beta2"),
-            "with --muon-variant adamuon, which has its own": (
-                self.variant == "adamuon",
-                *("nesterov", "scale_mode", "coefficient_type", "num_ns_steps"),
-            ),
-            "with --muon-match-adamw-rms, which sets the scale": (self.match_adamw_rms, "scale_mode"),
-            "with --muon-split-per-head, which splits further": (self.split_per_head, "split_qkv"),
-            "with --muon-use-syrk, which needs no panels": (self.use_syrk, "panel_rows"),
-            "without --muon-offload": (not self.offload, "offload_fraction"),
-            "without --qk-clip": (not self.qk_clip, "qk_clip_threshold", "qk_clip_alpha", "qk_clip_interval"),
-        }
-        for reason, (applies, *names) in idle.items():
-            for name in names:
-                if applies and getattr(self, name) != getattr(MuonConfig, name):
-                    raise ValueError(f"{flag(name)} has no effect {reason}; remove it")
 
+def _noting_what_is_given(init: Callable[..., None]) -> Callable[..., None]:
+    @wraps(init)
+    def __init__(self: MuonConfig, **settings: Any) -> None:
+        init(self, **settings)
+        vars(self)["_given"] = frozenset(settings)
+        if "coefficient_type" in settings and "num_ns_steps" not in settings:
+            from mindspeed_muon.core.orthogonalize.coefficients import usual_steps  # imports torch
+
+            vars(self)["num_ns_steps"] = usual_steps(self.coefficient_type)
+
+    return __init__
+
+
+MuonConfig.__init__ = _noting_what_is_given(MuonConfig.__init__)  # type: ignore[method-assign]
+
+
+def configured(values: Mapping[str, Any], given: Iterable[str]) -> MuonConfig:
+    """A config of these values, of which the user chose only the `given` ones."""
+    config = MuonConfig(**values)
+    vars(config)["_given"] = frozenset(given)
+    return config
+
+
+def adjusted(config: MuonConfig, **changes: Any) -> MuonConfig:
+    """As `dataclasses.replace`, after which every setting would count as given."""
+    return configured({name: getattr(config, name) for name in SETTINGS} | changes, config.given)
+
+
+def conflicts(values: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
+    """Each setting that is off its default and cannot stand: its name, the setting in its way, and how."""
+    for cause, blocking, reason, names in _CONFLICTS:
+        for name in names:
+            if values[cause] == blocking and values[name] != getattr(MuonConfig, name):
+                yield name, cause, reason
+
+
+# While the first setting has that value, those at the end must keep their defaults.
+_CONFLICTS = (
+    ("scalar_optimizer", "adam", "without --muon-scalar-optimizer lion", ("lion_beta1", "lion_beta2")),
+    ("variant", "muon", "without --muon-variant normuon or adamuon", ("beta2",)),
+    (
+        "variant",
+        "adamuon",
+        "with --muon-variant adamuon, which has its own",
+        ("nesterov", "scale_mode", "coefficient_type", "num_ns_steps"),
+    ),
+    (
+        "match_adamw_rms",
+        True,
+        "with --muon-match-adamw-rms, which sets the scale",
+        ("scale_mode", "extra_scale_factor"),
+    ),
+    ("split_per_head", True, "with --muon-split-per-head, which splits further", ("split_qkv",)),
+    ("use_syrk", True, "with --muon-use-syrk, which needs no panels", ("panel_rows",)),
+    ("offload", False, "without --muon-offload", ("offload_fraction",)),
+    ("qk_clip", False, "without --qk-clip", ("qk_clip_threshold", "qk_clip_alpha", "qk_clip_interval")),
+)
 
 SETTINGS = {setting.name: setting.metadata for setting in fields(MuonConfig)}
 CHOICES = {name: about["values"].choices for name, about in SETTINGS.items() if about["values"].choices}
-_UNPREFIXED = ("lion_", "apply_wd_to_qk_layernorm", "qk_clip")
+UPDATE_SETTINGS = [name for name, about in SETTINGS.items() if about["shapes_update"]]
+ADAM_DEFAULTS = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_eps": 1e-8}  # the host's, for the scalar rule
+_UNPREFIXED = ("lion_", "adam_", "apply_wd_to_qk_layernorm", "qk_clip")
 
 
 def destination(name: str) -> str:
@@ -223,3 +281,19 @@ def flag(name: str) -> str:
     """The command-line flag that moves a field off its default."""
     irregular = {"layer_wise": "--use-distributed-optimizer", "split_qkv": "--muon-no-split-qkv"}
     return irregular.get(name, "--" + destination(name).replace("_", "-"))
+
+
+def off_flag(name: str) -> str:
+    """The flag that puts a switch or a list back at its default, over what a checkpoint has."""
+    if name == "split_qkv":
+        return "--muon-split-qkv"
+    return flag(name).replace("--muon-", "--muon-no-") if "--muon-" in flag(name) else f"--no-{flag(name)[2:]}"
+
+
+def as_typed(name: str, value: Any) -> str:
+    """The words that give a setting this value."""
+    if isinstance(value, bool):
+        return off_flag(name) if value == getattr(MuonConfig, name) else flag(name)
+    if isinstance(value, tuple):
+        return f"{flag(name)} {shlex.join(value)}" if value else off_flag(name)
+    return f"{flag(name)} {'default' if value is None else value}"

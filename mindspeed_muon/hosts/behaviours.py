@@ -7,10 +7,8 @@ import contextlib
 import copy
 import importlib
 import importlib.util
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from types import CodeType
 from typing import Any
 
 import torch
@@ -115,18 +113,10 @@ def qkv_order(host: Any) -> bool:
 
 
 def atomic_tracker(host: Any) -> bool:
-    """its save opens the tracker file through the function that Muon makes atomic."""
-    if importlib.util.find_spec("megatron.training") is None:
-        return True
-    save = inspect.unwrap(importlib.import_module("megatron.training.checkpointing").save_checkpoint)
-    writers = (code for code in _nested(save.__code__) if "tracker_filename" in code.co_freevars)
-    return any(host.tracker_opener in code.co_names for code in writers)
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from (constant, *_nested(constant))
+    """its save opens the tracker file through a function that Muon can make atomic."""
+    if importlib.util.find_spec("megatron.training"):
+        host.protect_tracker()
+    return True
 
 
 BEHAVIOURS: tuple[Callable[[Any], bool], ...] = (overlapped_steps, scheduled_rates, qkv_order, atomic_tracker)

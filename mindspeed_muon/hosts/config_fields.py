@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from mindspeed_muon.config import SETTINGS, MuonConfig, destination
+from mindspeed_muon.config import ADAM_DEFAULTS, SETTINGS, MuonConfig, destination
+from mindspeed_muon.hosts.settings import TYPED
 
 _DEFAULTS = {destination(name): getattr(MuonConfig, name) for name in SETTINGS if name != "layer_wise"}
 
@@ -26,6 +27,11 @@ def add_fields(config_class: Any) -> None:
 def _taking(names: list[str], host_init: Callable[..., None]) -> Callable[..., None]:
     @wraps(host_init)
     def __init__(config: Any, *args: Any, **kwargs: Any) -> None:
+        setattr(
+            config,
+            TYPED,
+            (*getattr(config, TYPED, ()), *(name for name in kwargs if name in _DEFAULTS or name in ADAM_DEFAULTS)),
+        )
         vars(config).update({name: kwargs.pop(name) for name in names if name in kwargs})
         host_init(config, *args, **kwargs)
 

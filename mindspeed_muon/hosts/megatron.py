@@ -2,8 +2,6 @@
 
 import copy
 import importlib
-import shutil
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -18,17 +16,17 @@ from torch import Tensor
 from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.core.agreement import failing_together
 from mindspeed_muon.core.device import setting
-from mindspeed_muon.hosts import releases, settings
+from mindspeed_muon.hosts import releases, settings, sharded_loads, tracker
 from mindspeed_muon.hosts.adam import HostAdamW
 from mindspeed_muon.hosts.callers_groups import asked_of_parameters
 from mindspeed_muon.hosts.other_muons import MegatronsMuon, MindSpeedsMuon
 from mindspeed_muon.hosts.refusals import refuse_unsupported
 from mindspeed_muon.mcore.build import build
-from mindspeed_muon.mcore.checkpoint import directory
 from mindspeed_muon.mcore.layouts import Layouts
 from mindspeed_muon.mcore.optimizer import MuonOptimizer
 from mindspeed_muon.mcore.placed import PlacedParameter
 from mindspeed_muon.mcore.topology import Topology
+from mindspeed_muon.notices import notify
 from mindspeed_muon.torch_compatibility import mend_distributed_save
 
 Condition = Callable[[str, Tensor], bool]
@@ -42,7 +40,6 @@ class Megatron:
     def __init__(self, release: int) -> None:
         self.release = release
         self.scheduler_applies_lr_mult = release < 16
-        self.tracker_opener = "open_file" if 13 <= release < 19 else "open"
         self._is_proven = release <= releases.NEWEST
 
     @property
@@ -75,6 +72,7 @@ class Megatron:
     ) -> MuonOptimizer:
         """It takes, by name, what any release's `get_megatron_optimizer` takes."""
         self._prove_newer_release()
+        sharded_loads.watch()
         with failing_together(ValueError):
             for name in filter(others.get, others):
                 raise ValueError(f"get_megatron_optimizer was given {name}, which Muon would not read; remove it")
@@ -109,7 +107,7 @@ class Megatron:
             if scale_lr_cond is not None and scale_lr_cond(name, tensor):
                 asked["lr_mult"] = lr_mult
             if config_overrides:
-                matching = [override for key, override in config_overrides.items() if key.matches(tensor, name)]
+                matching = [override for key, override in config_overrides.items() if _matches(key, tensor, name)]
                 asked |= megatron.core.optimizer.combine_param_group_overrides(matching)
             return asked
 
@@ -149,12 +147,10 @@ class Megatron:
     def _prove_newer_release(self) -> None:
         if not self._is_proven:
             self._is_proven = True  # the behaviours build optimizers too
-            if dist.get_rank() == 0:
-                warnings.warn(
-                    f"this Megatron is newer than 0.{releases.NEWEST}, the last that mindspeed_muon was tested on; "
-                    "the run starts only if the host behaves as that one does",
-                    stacklevel=2,
-                )
+            notify(
+                f"this Megatron is newer than 0.{releases.NEWEST}, the last that was tested; "
+                "the run starts only if it behaves as that one does"
+            )
             importlib.import_module("mindspeed_muon.hosts.behaviours").require_all(self)
 
     def check(self, muon: MuonConfig, *configs: object) -> None:
@@ -181,9 +177,16 @@ class Megatron:
         return {"pg_collection": collection.use_mpu_process_groups()}
 
     def sharding_metadata(self) -> dict[str, Any]:
-        """The keywords that a model's `sharded_state_dict` needs."""
-        group = parallel_state.get_data_parallel_group(with_context_parallel=True)
-        return {"metadata": {"dp_cp_group": group}} if self.release >= 16 else {}
+        """The keywords that a model's `sharded_state_dict` needs. Releases that do not read this key pass it by."""
+        return {"metadata": {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}}
+
+    def sharded_model_states(self, models: Sequence[Any]) -> dict[str, Any]:
+        states, before = {}, parallel_state.get_virtual_pipeline_model_parallel_rank() if self.release < 13 else None
+        for index, model in enumerate(models):
+            self.virtual_stage(index if len(models) > 1 else None)
+            states[f"model{index}"] = model.sharded_state_dict(**self.sharding_metadata())
+        self.virtual_stage(before)
+        return states
 
     def prepare_sharded_save(self) -> None:
         mend_distributed_save()
@@ -201,38 +204,49 @@ class Megatron:
     def globals(self) -> Any:
         return importlib.import_module("megatron.training.global_vars")
 
+    @property
+    def _reads_run_config(self) -> bool:
+        """Whether the host's save and load take their options from config objects, and not from the arguments."""
+        return hasattr(importlib.import_module(self.checkpointing), "get_run_config")
+
     def checkpoint_options(self) -> Any:
         """What the host's save and load read `save`, `load`, `async_save`, `ckpt_format` and `ckpt_step` from."""
-        return self.globals.get_run_config().checkpoint if self.release >= 21 else self.globals.get_args()
+        return self.globals.get_run_config().checkpoint if self._reads_run_config else self.globals.get_args()
 
     def saves_optimizer(self) -> bool:
         options = self.checkpoint_options()
-        return bool(options.save_optim if self.release >= 21 else not options.no_save_optim)
+        return bool(options.save_optim if self._reads_run_config else not options.no_save_optim)
 
     def loads_optimizer(self) -> bool:
         options = self.checkpoint_options()
-        return bool(options.load_optim if self.release >= 21 else not options.no_load_optim) and not options.finetune
+        loads = options.load_optim if self._reads_run_config else not options.no_load_optim
+        return bool(loads) and not options.finetune
 
     def protect_tracker(self) -> None:
-        """From now on the host replaces its tracker files in one step. It lasts: an asynchronous save writes late."""
-        module: Any = importlib.import_module(self.checkpointing)
-        holder, name = module.maybe_msc if self.release >= 19 else module, self.tracker_opener
-        setattr(holder, name, directory.opening_tracker_atomically(getattr(holder, name, open)))
-        if hasattr(module, "get_checkpoint_train_state_filename"):  # a second tracker, which it copies into place
-            module.shutil = SimpleNamespace(**{**vars(shutil), "copy": directory.copy_atomically})
+        tracker.protect(importlib.import_module(self.checkpointing))
 
     @contextmanager
     def as_if_distributed(self, args: Any) -> Iterator[None]:
         """For a question that the host answers by looking for its distributed optimizer."""
         with ExitStack() as stack:
-            for options in [args, *([self.globals.get_run_config().optimizer] if self.release >= 21 else [])]:
+            for options in [args, *([self.globals.get_run_config().optimizer] if self._reads_run_config else [])]:
                 stack.enter_context(setting(options, "use_distributed_optimizer", True))
             yield
 
     def further_patches(self) -> dict[str, Callable[..., Any]]:
-        return (
-            {"megatron.core.optimizer.OptimizerConfig.validate_run": validate_run_wrapper} if self.release >= 21 else {}
-        )
+        validates = hasattr(megatron.core.optimizer.OptimizerConfig, "validate_run")
+        return {"megatron.core.optimizer.OptimizerConfig.validate_run": validate_run_wrapper} if validates else {}
+
+
+def _matches(key: Any, tensor: Tensor, name: str) -> bool:
+    """muP scales the rate of the hidden weights that Muon does not take. It takes any 2-D one for Muon's."""
+    if not getattr(getattr(key, "with_name_predicate", None), "name", "").startswith("mup_hidden"):
+        return bool(key.matches(tensor, name))
+    if getattr(tensor, "use_muon", True):
+        return False
+    not_a_matrix = torch.empty((1, *tensor.shape) if tensor.ndim == 2 else tensor.shape, device="meta")
+    vars(not_a_matrix).update(vars(tensor))
+    return bool(key.matches(not_a_matrix, name))
 
 
 def validate_run_wrapper(host_validate: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,7 +1,6 @@
 """The hosts' flags that save Adam's memory. Each becomes the same saving for Muon, and the host never acts on it."""
 
 import importlib
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
@@ -11,6 +10,7 @@ import torch
 
 from mindspeed_muon.config import MuonConfig, destination, flag
 from mindspeed_muon.core.device import setting
+from mindspeed_muon.notices import notify
 
 _HIDDEN = "muon_hidden_"
 _MINDSPEEDS: dict[str, dict[str, Any]] = {
@@ -89,8 +89,8 @@ def take_over(args: Any) -> list[str]:
 
 
 def announce(notes: list[str]) -> None:
-    if notes and os.environ.get("RANK", "0") == "0":
-        print(f"mindspeed_muon: {'; '.join(notes)}", flush=True)
+    if notes:
+        notify("; ".join(notes))
 
 
 def hide_from_mindspeed(early_args: Any) -> bool:

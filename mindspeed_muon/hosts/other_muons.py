@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mindspeed_muon.config import destination
+from mindspeed_muon.config import UPDATE_SETTINGS
 from mindspeed_muon.core.plan.balance import deal_back_and_forth
 from mindspeed_muon.core.state import MASTER
-from mindspeed_muon.hosts.settings import ALIASES
-from mindspeed_muon.mcore.checkpoint.header import FORMAT_VERSION, KEY, RULE_FIELDS, START_AFRESH, CheckpointError
+from mindspeed_muon.hosts.settings import settings_in
+from mindspeed_muon.mcore.checkpoint.header import FORMAT_VERSION, KEY, START_AFRESH, CheckpointError, adam_settings
 from mindspeed_muon.mcore.checkpoint.rank_files import load_tensors
 from mindspeed_muon.mcore.checkpoint.saved_shards import SavedShard
 from mindspeed_muon.mcore.routing import ModelParameter
@@ -49,17 +49,16 @@ class MegatronsMuon:
             "shape": None,
             "checksums": {},
         }
-        return {**self._header(), "parameters": dict.fromkeys(stored, described)}, dict(stored)
+        return {**self.header(), "parameters": dict.fromkeys(stored, described)}, dict(stored)
 
     def by_name(self, owned: RankState, model_file: Path) -> dict[str, Any]:
         raise CheckpointError(f"{model_file}: {self.refusal('its torch format names no parameter')}; {_RESAVE}")
 
-    def _header(self) -> dict[str, Any]:
+    def header(self) -> dict[str, Any]:
         args = self._args
-        settings = {name: getattr(args, destination(name)) for name in RULE_FIELDS if hasattr(args, destination(name))}
-        settings.update({name: True for name, alias in ALIASES.items() if getattr(args, alias, False)})
+        settings = {name: value for name, value in settings_in(args) if name in UPDATE_SETTINGS}
         settings.update(
-            tp_mode=getattr(args, "muon_tp_mode", "blockwise"),
+            adam_settings(args),
             tp_size=args.tensor_model_parallel_size,
             expert_tp_size=args.expert_tensor_parallel_size or args.tensor_model_parallel_size,
         )
@@ -70,10 +69,10 @@ class MindSpeedsMuon(MegatronsMuon):
     name = "MindSpeed"
 
     def by_name(self, owned: RankState, model_file: Path) -> dict[str, Any]:
-        return {KEY: self._header(), "parameters": _read_torch(owned, model_file, self._checkpoint)}
+        return {KEY: self.header(), "parameters": _read_torch(owned, model_file, self._checkpoint)}
 
-    def _header(self) -> dict[str, Any]:
-        header = super()._header()
+    def header(self) -> dict[str, Any]:
+        header = super().header()
         header["settings"]["scalar_optimizer"] = "adam"  # whatever its flag said
         return header
 
@@ -100,6 +99,11 @@ def _read_torch(owned: RankState, model_file: Path, checkpoint: dict[str, Any]) 
         raise CheckpointError(
             f"{model_file}: under context parallelism MindSpeed's ranks overwrite each other's "
             f"layer_wise_optimizer files, so part of the state was never saved; {START_AFRESH}"
+        )
+    if layer_wise and not any(model_file.parent.parent.glob("*/layer_wise_optimizer_*.pt")):
+        raise CheckpointError(
+            f"{model_file.parent.parent} has no layer_wise_optimizer files. MindSpeed-LLM's own layer-wise Muon writes "
+            f"none in the torch format, so its state was never saved; {START_AFRESH}"
         )
     saved_groups = _groups(checkpoint["optimizer"])
     places = _places(owned, [group for group, _, _ in saved_groups], args, layer_wise)

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.config import ADAM_DEFAULTS, MuonConfig
 from mindspeed_muon.hosts import LLM_ADAPTOR, releases
 from mindspeed_muon.hosts.mindspeed_refusals import packs_documents, refuse_mindspeed_features
 
@@ -47,8 +47,6 @@ _OUTSIDE_THE_BUCKETS = {
     "grad_buffer_offload": "--grad-buffer-offload",
 }
 _WRITES_EVERY_TP_RANK = 18
-
-_ADAM_DEFAULTS = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_eps": 1e-8}
 
 
 def refuse_unsupported(muon: MuonConfig, *sources: object) -> None:
@@ -109,6 +107,8 @@ def refuse_unsupported(muon: MuonConfig, *sources: object) -> None:
         raise ValueError(f"--num-distributed-optimizer-instances {instances}: {NEEDS_SLICES}")
     if option("non_persistent_ckpt_type") == "local":
         raise ValueError("--non-persistent-ckpt-type local: Muon saves to a shared directory only; use global")
+    if option("non_persistent_ckpt_type") == "global" and option("ckpt_format") == "torch":
+        raise ValueError("--non-persistent-ckpt-type global saves sharded checkpoints; use --ckpt-format torch_dist")
     if muon.qk_clip and option("reset_attention_mask") and not packs_documents():
         raise ValueError(
             "--qk-clip takes its maximum under the causal mask, not that of --reset-attention-mask; "
@@ -119,13 +119,14 @@ def refuse_unsupported(muon: MuonConfig, *sources: object) -> None:
         raise ValueError("--muon-log-interval has nowhere to write; add --tensorboard-dir or --wandb-project")
     if (option("save") or option("load")) and option("ckpt_format") not in (None, "torch", "torch_dist"):
         raise ValueError(f"--ckpt-format {option('ckpt_format')}: Muon's state has no such format; use torch_dist")
-    if option("save"):
-        require_writable(str(option("save")))
+    for name in ("save", "non_persistent_global_ckpt_dir"):
+        if option(name):
+            require_writable(str(option(name)), _flag(name))
     if option("save") and option("ckpt_format") == "torch" and option("num_experts"):
         _check_expert_files(
             *(size(f"{name}_parallel_size") for name in ("tensor_model", "expert_tensor", "expert_model"))
         )
-    for name, default in _ADAM_DEFAULTS.items():
+    for name, default in ADAM_DEFAULTS.items():
         if muon.scalar_optimizer == "lion" and float(str(option(name) or default)) != default:
             raise ValueError(
                 f"{_flag(name)} has no effect with --muon-scalar-optimizer lion; "
@@ -133,15 +134,15 @@ def refuse_unsupported(muon: MuonConfig, *sources: object) -> None:
             )
 
 
-def require_writable(root: str) -> None:
+def require_writable(root: str, its_flag: str = "--save") -> None:
     """At start-up, and not at the first save. It makes no folder."""
     if "://" in root:
-        raise ValueError(f"--save: Muon saves to a file system, and {root} is an object store")
+        raise ValueError(f"{its_flag}: Muon saves to a file system, and {root} is an object store")
     folder = Path(root).absolute()
     try:
         tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if os.path.lexists(path))).close()
     except OSError as error:
-        raise ValueError(f"--save: cannot write to {root}: {error.strerror}") from error
+        raise ValueError(f"{its_flag}: cannot write to {root}: {error.strerror}") from error
 
 
 def _flag(name: str) -> str:

@@ -16,6 +16,10 @@ def imported() -> int:
     return 100 * int(major) + int(minor)
 
 
+def is_supported() -> bool:
+    return imported() >= OLDEST
+
+
 def require_supported() -> int:
     try:
         version = importlib.import_module(_PACKAGE_INFO).__version__
@@ -24,6 +28,6 @@ def require_supported() -> int:
             f"mindspeed_muon needs Megatron 0.{OLDEST} or later here, and importing it failed ({error}): put a "
             'Megatron-LM checkout on PYTHONPATH, or install this package with its extra, pip install ".[megatron]"'
         ) from error
-    if imported() < OLDEST:
+    if not is_supported():
         raise RuntimeError(f"--optimizer muon: found Megatron {version}, but needs 0.{OLDEST} or later")
     return imported()

@@ -2,14 +2,15 @@
 
 import copy
 import dataclasses
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from mindspeed_muon.config import SETTINGS, MuonConfig, destination, flag
+from mindspeed_muon.config import ADAM_DEFAULTS, SETTINGS, MuonConfig, configured, destination, flag
 from mindspeed_muon.hosts import memory_flags, releases
 
 OPTIMIZER_NAMES = ("muon", "dist_muon")
+TYPED = "muon_typed"  # lists the attributes of arguments or of a config that were set explicitly
+_HOSTS_TP_MODE = "muon_hosts_tp_mode"
 
 # Further attributes that switch a setting on. The first two are ours: a host would act on the usual name.
 ALIASES = {
@@ -41,27 +42,51 @@ def is_layer_wise(args: object) -> bool:
 
 
 def config_from(*sources: object) -> MuonConfig:
-    """Read the settings off Megatron's `args` and configs. A later source wins, unless it only has its default."""
+    """Read the settings off Megatron's `args` and configs. What was chosen in one of them wins over any default."""
     values: dict[str, Any] = {}
+    given = set()
     for source in sources:
-        for name, value in _settings_of(source):
-            is_unset = value == getattr(type(source), destination(name), object())
-            if not is_unset or values.get(name, getattr(MuonConfig, name)) == getattr(MuonConfig, name):
+        for name, value in settings_in(source):
+            if name in values and value == values[name]:  # as a config has, that was made from the arguments
+                continue
+            is_changed = value != _default_of(source, name)
+            if name in given and is_changed and name != "layer_wise":
+                raise ValueError(
+                    f"{flag(name)} is given twice, as {values[name]!r} and as {value!r}: by flags, or by a flag "
+                    "and the OptimizerConfig; remove one"
+                )
+            if name not in given:
                 values[name] = value
-    return MuonConfig(**{**values, "layer_wise": any(map(is_layer_wise, sources))})
+            if is_changed or destination(name) in getattr(source, TYPED, ()):
+                given.add(name)
+    if "num_ns_steps" not in given:
+        values.pop("num_ns_steps", None)  # it follows the table
+    return configured({**values, "layer_wise": any(map(is_layer_wise, sources))}, given)
+
+
+def untyped_adam_settings(args: object, config: object) -> list[str]:
+    """Those that nobody chose. A config that does not list what it was given may have chosen any default."""
+    lists = [getattr(source, TYPED) for source in (args, config) if hasattr(source, TYPED)]
+    untouched = [name for name, default in ADAM_DEFAULTS.items() if getattr(config, name) == default]
+    return [name for name in untouched if lists and name not in lists[0]]
+
+
+def _default_of(source: object, name: str) -> Any:
+    if name == "tp_mode" and hasattr(source, _HOSTS_TP_MODE):
+        return getattr(source, _HOSTS_TP_MODE)
+    return getattr(type(source), destination(name), getattr(MuonConfig, name))
 
 
 def require_agreement(muon: MuonConfig, config: object) -> None:
     """A setting that was made on the host's config must not lose to a MuonConfig without a word."""
-    for name, value in _settings_of(config):
-        is_set = value != getattr(type(config), destination(name), getattr(MuonConfig, name))
-        if is_set and name != "layer_wise" and value != getattr(muon, name):
+    for name, value in settings_in(config):
+        if value != _default_of(config, name) and name != "layer_wise" and value != getattr(muon, name):
             raise ValueError(
                 f"{name} is {value!r} in the OptimizerConfig and {getattr(muon, name)!r} in the MuonConfig"
             )
 
 
-def _settings_of(source: object) -> Iterator[tuple[str, Any]]:
+def settings_in(source: object) -> Iterator[tuple[str, Any]]:
     for name in SETTINGS:
         if getattr(source, ALIASES.get(name, ""), False):
             yield name, True
@@ -75,10 +100,12 @@ def _settings_of(source: object) -> Iterator[tuple[str, Any]]:
 
 def take_over(args: Any, hosts_defaults: Mapping[str, Any]) -> list[str]:
     """Before validation, on a host with a Muon of its own. Returns what a user of that Muon should be told."""
-    notes, typed = [], {word.partition("=")[0] for word in sys.argv}
+    notes, typed = [], getattr(args, TYPED, ())
     for name, default in hosts_defaults.items():
         ours = getattr(MuonConfig, name)
-        if getattr(args, destination(name), ours) == default != ours and flag(name) not in typed:
+        if name == "tp_mode":  # it stays: ours would make the update depend on the TP size, where the host's does not
+            setattr(args, _HOSTS_TP_MODE, default)
+        elif getattr(args, destination(name), ours) == default != ours and destination(name) not in typed:
             setattr(args, destination(name), ours)
             notes.append(f"{flag(name)} is {ours}, not its default of {default}")
     if getattr(args, "muon_tp_mode", None) in _SAME_UPDATE_AS_DUPLICATED:

@@ -36,7 +36,7 @@ def build_optimizer(
         config_overrides: Megatron's overrides for groups of parameters, from its release 0.16.
         pg_collection: The process groups, if they are not those of the model or of `parallel_state`.
     """
-    return hosts.current().build_optimizer(  # type: ignore[no-any-return]
+    optimizer: MuonOptimizer = hosts.current().build_optimizer(
         config,
         model_chunks,
         muon,
@@ -46,3 +46,5 @@ def build_optimizer(
         config_overrides=config_overrides,
         pg_collection=pg_collection,
     )
+    optimizer.report()
+    return optimizer

@@ -149,6 +149,8 @@ class _OwnerBucketGroup:
 
 @cache
 def _with_owners(host_class: type) -> type:
+    if issubclass(host_class, _OwnerBucketGroup):  # the optimizer has been built again
+        return host_class
     return type("OwnerBucketGroup", (_OwnerBucketGroup, host_class), {})
 
 

@@ -1,17 +1,15 @@
 """Putting the optimizer together: route, plan, take over the buckets, allocate."""
 
 import hashlib
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core.config_logger import has_config_logger_enabled, log_config_to_disk
 from megatron.core.distributed import DistributedDataParallel
 
-from mindspeed_muon.config import MuonConfig, flag
+from mindspeed_muon.config import MuonConfig, adjusted, flag
 from mindspeed_muon.core.agreement import failing_together, gather
 from mindspeed_muon.core.device import require_triton
 from mindspeed_muon.core.plan.balance import Replicas
@@ -19,17 +17,17 @@ from mindspeed_muon.core.plan.ownership import plan_ownership
 from mindspeed_muon.core.plan.storage import Shard
 from mindspeed_muon.core.rules import matrix_rule, scalar_rule
 from mindspeed_muon.mcore.buckets import WeightSync
-from mindspeed_muon.mcore.explain import explanation
+from mindspeed_muon.mcore.checkpoint.header import adam_settings
 from mindspeed_muon.mcore.host import Host
 from mindspeed_muon.mcore.host_buckets import HostWeightSync, slices_of, slicing_groups, why_not_sliced
 from mindspeed_muon.mcore.inner_optimizer import InnerOptimizer
-from mindspeed_muon.mcore.optimizer import MuonOptimizer
-from mindspeed_muon.mcore.parameter_groups import Grouping, Overrides, is_qk_norm
+from mindspeed_muon.mcore.optimizer import MuonOptimizer, Parts
+from mindspeed_muon.mcore.parameter_groups import Grouping, Overrides, hide_decisions, is_qk_norm, show_decisions
 from mindspeed_muon.mcore.qk_clip import LogitProbe
-from mindspeed_muon.mcore.report import print_report
 from mindspeed_muon.mcore.routing import ModelParameter, Router
 from mindspeed_muon.mcore.shards import RankState
 from mindspeed_muon.mcore.topology import Topology
+from mindspeed_muon.notices import notify
 
 _ATTRIBUTE = "muon_optimizer"
 
@@ -42,18 +40,21 @@ def build(
         if getattr(muon, name):
             with failing_together(ValueError):
                 require_triton(flag(name), device_type)
-    owned, grouping, probe = examine(host, config, chunks, muon, topology, overrides, device_type)
-    if has_config_logger_enabled(config):
-        log_config_to_disk(config, {"config": config, "muon": owned.config}, prefix="MuonOptimizer")
+    with failing_together(ValueError):
+        if any(optimizer_of(chunk) is not None for chunk in chunks):
+            raise ValueError("this model chunk already has a Muon optimizer; wrap the model in a new DDP for another")
 
-    syncs = _take_slices(owned, chunks) if owned.config.is_sliced else _deal_parameters(owned, chunks)
-    inner = InnerOptimizer(owned, _own_shards(owned), grouping)
-    optimizer = MuonOptimizer(inner, config, owned, syncs, probe, chunks)
+    def make_parts(muon: MuonConfig, kept_rules: Mapping[str, bool], make_room: Callable[[], None]) -> Parts:
+        owned, grouping, probe = examine(host, config, chunks, muon, topology, overrides, device_type, kept_rules)
+        make_room()
+        syncs = _take_slices(owned, chunks) if owned.config.is_sliced else _deal_parameters(owned, chunks)
+        return Parts(InnerOptimizer(owned, _own_shards(owned), grouping), owned, grouping, syncs, probe)
+
+    optimizer = MuonOptimizer(config, chunks, muon, make_parts)
+    if has_config_logger_enabled(config):
+        log_config_to_disk(config, {"config": config, "muon": optimizer.owned.config}, prefix="MuonOptimizer")
     for chunk in chunks:
         setattr(chunk, _ATTRIBUTE, optimizer)
-    print_report(owned)
-    if muon.explain and (table := explanation(owned, grouping)):
-        print(table, flush=True)
     return optimizer
 
 
@@ -65,35 +66,48 @@ def examine(
     topology: Topology,
     overrides: Overrides,
     device_type: str,
+    kept_rules: Mapping[str, bool] | None = None,
 ) -> tuple[RankState, Grouping, LogitProbe]:
     """Every choice and every refusal that the model decides. It allocates no state, so `plan` can run it too."""
     with failing_together(ValueError):
         _check_chunks(chunks)
         if config.use_distributed_optimizer or chunks[0].ddp_config.use_distributed_optimizer:
-            muon = replace(muon, layer_wise=True)
+            muon = adjusted(muon, layer_wise=True)
         host.check(muon, config, chunks[0].ddp_config, chunks[0].config)
-        grouping = Grouping(config, muon, overrides, host.scheduler_applies_lr_mult)
+        grouping = Grouping(config, muon, overrides, host.scheduler_applies_lr_mult, dict(kept_rules or {}))
         router = Router(muon, host.layouts, topology, grouping.declared_muon)
+        hide_decisions(chunks)
         parameters = router.route(chunks)
+        show_decisions(parameters)
         trainable = {parameter: grouping.key(parameter) for parameter in parameters if parameter.tensor.requires_grad}
         _check_parameters(list(trainable), chunks)
         probe = LogitProbe(host.layouts.attentions(chunks), muon, topology)
 
     if muon.is_sliced and (reason := why_not_sliced(chunks, list(trainable), topology)):
-        muon = replace(muon, grad_sync="reduce")
+        muon = adjusted(muon, grad_sync="reduce")
         notice = f"--muon-grad-sync is reduce, because {reason}"
         try:
             host.check(muon, config, chunks[0].ddp_config, chunks[0].config)
         except ValueError as error:
             raise ValueError(f"{notice}. Therefore {error}") from None
-        if dist.get_rank() == 0:
-            print(f"mindspeed_muon: {notice}", flush=True)
+        notify(notice)
 
     dense, expert = (matrix_rule(muon, device_type, group.size()) for group in (topology.tp, topology.expert_tp))
     frozen = [parameter for parameter in parameters if parameter not in trainable]
     scalar = scalar_rule(muon, device_type, host.adam(config))
     groups = slicing_groups(chunks, topology) if muon.is_sliced else (topology.dp, topology.expert_dp)
-    owned = RankState(muon, host, topology, trainable, frozen, (dense, expert), scalar, groups)
+    owned = RankState(
+        muon,
+        host,
+        topology,
+        trainable,
+        frozen,
+        (dense, expert),
+        scalar,
+        groups,
+        adam_settings(config),
+        grouping.kept_rules,
+    )
     _check_requests(owned, router, has_attention=bool(probe.attentions))
     _check_partners(owned)
     return owned, grouping, probe
@@ -140,8 +154,6 @@ def _check_chunks(chunks: Sequence[Any]) -> None:
             raise ValueError(
                 f"Muon needs each model chunk wrapped in megatron.core's DistributedDataParallel, got {type(chunk)}"
             )
-        if optimizer_of(chunk) is not None:
-            raise ValueError("this model chunk already has a Muon optimizer; wrap the model in a new DDP for another")
 
 
 def _check_parameters(trainable: Sequence[ModelParameter], chunks: Sequence[Any]) -> None:
@@ -164,11 +176,11 @@ def _check_requests(owned: RankState, router: Router, has_attention: bool) -> No
     for request, meaning in wanted.items():
         if request not in used:
             raise ValueError(f"{request} matches nothing on any rank: {meaning}")
-    # The run that these two ask for is the run that it gets, so they do not stop it.
+    # These flags are harmless when unused, so they do not stop the run.
     harmless = {"--apply-wd-to-qk-layernorm": muon.apply_wd_to_qk_layernorm, "--muon-no-split-qkv": not muon.split_qkv}
     for request, is_given in harmless.items():
-        if is_given and request not in used and dist.get_rank() == 0:
-            warnings.warn(f"{request} has no effect: the model has no such trainable weight", stacklevel=2)
+        if is_given and request not in used:
+            notify(f"{request} changes nothing: the model has no such trainable weight")
 
 
 def _check_partners(owned: RankState) -> None:

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 class OtherMuon(Protocol):
     """The checkpoint of another implementation of Muon, read as if it were ours."""
 
+    def header(self) -> dict[str, Any]:
+        """With the settings that it ran under."""
+
     def sharded(self, keys: Sequence[str]) -> tuple[dict[str, Any], Mapping[str, Mapping[str, str]]]:
         """From a `torch_dist` checkpoint's keys: a header, and for each key of the model those of its state."""
 
@@ -35,6 +38,9 @@ class Host(Protocol):
         """AdamW through the host's fused kernel."""
 
     def prepare_sharded_save(self) -> None: ...
+
+    def sharded_model_states(self, models: Sequence[Any]) -> dict[str, Any]:
+        """What the host would save of each of this rank's chunks in `torch_dist`."""
 
     def other_muon(self, checkpoint: dict[str, Any]) -> OtherMuon | None:
         """If another Muon wrote this checkpoint."""

@@ -142,4 +142,6 @@ class _WatchedBucketGroup:
 
 @cache
 def _watched(host_class: type) -> type:
+    if issubclass(host_class, _WatchedBucketGroup):  # the optimizer has been built again
+        return host_class
     return type("WatchedBucketGroup", (_WatchedBucketGroup, host_class), {})

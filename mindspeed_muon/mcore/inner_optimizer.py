@@ -19,6 +19,9 @@ from mindspeed_muon.mcore.parameter_groups import Grouping, GroupKey
 from mindspeed_muon.mcore.routing import ModelParameter
 from mindspeed_muon.mcore.shards import OwnedShard, RankState
 
+# Of the whole gradient's norm. A fixed floor would also stop the update where clipping makes every gradient tiny.
+_FLOOR = 1e-7
+
 
 class InnerOptimizer(torch.optim.Optimizer):
     def __init__(self, owned: RankState, shards: dict[ModelParameter, tuple[Shard, bool]], grouping: Grouping) -> None:
@@ -34,7 +37,8 @@ class InnerOptimizer(torch.optim.Optimizer):
         logged = grouping.logged_keys(owned.topology.pp)
         keys = [key for key in dict.fromkeys(owned.trainable.values()) if key not in logged] + logged
         self._members = [[shard for shard in owned.shards if owned.trainable[shard.parameter] == key] for key in keys]
-        groups = list(map(grouping.group, keys))
+        self._keys, groups = keys, list(map(grouping.group, keys))
+        self._peaks = [group["lr"] for group in groups]
         for group, members in zip(groups, self._members, strict=True):
             group["params"] = [shard.master for shard in members]
         super().__init__(groups, {})
@@ -50,6 +54,23 @@ class InnerOptimizer(torch.optim.Optimizer):
         self.follow_groups()
         for shard in owned.shards:
             shard.state()
+
+    def release(self) -> None:
+        """Free the state, for another optimizer to take this one's place."""
+        self.state.clear()
+        self._owned.shards, self._members, self._owned.offload = [], [], None
+        for group in self.param_groups:
+            group["params"] = []
+
+    def follow_schedule(self, earlier: "InnerOptimizer") -> None:
+        """Take up the rates where they stand, for a caller who has loaded the scheduler first."""
+        before = dict(zip(zip(earlier._keys, earlier._peaks, strict=True), earlier.param_groups, strict=True))
+        peak, plain = next((peak, group) for (key, peak), group in before.items() if key == GroupKey())
+        for key, own_peak, group in zip(self._keys, self._peaks, self.param_groups, strict=True):
+            if same := before.get((key, own_peak)):
+                group.update(lr=same["lr"], weight_decay=same["weight_decay"])
+            elif peak:
+                group.update(lr=own_peak * plain["lr"] / peak, weight_decay=key.wd_mult * plain["weight_decay"])
 
     def _engine(self, members: list[OwnedShard]) -> Engine:
         records = [shard.record for shard in members]
@@ -147,7 +168,8 @@ class InnerOptimizer(torch.optim.Optimizer):
         overlap(rounds)
 
     def _rates(self, group: dict[str, Any], rule: Rule) -> Rates:
-        muon, rest = self._owned.config, (*group["betas"], group["eps"])
-        if isinstance(rule, Muon):
-            rest = group.get("momentum", muon.momentum), muon.beta2
-        return Rates(*map(float, (group["lr"], group.get("muon_weight_decay", group["weight_decay"]), *rest)))
+        muon, decay = self._owned.config, group.get("muon_weight_decay", group["weight_decay"])
+        if not isinstance(rule, Muon):
+            return Rates(*map(float, (group["lr"], decay, *group["betas"], group["eps"])))
+        rates = map(float, (group["lr"], decay, group.get("momentum", muon.momentum), muon.beta2))
+        return Rates(*rates)._replace(floor=_FLOOR * self._owned.gradient_norm)

@@ -1,42 +1,57 @@
 """The one optimizer object that Megatron sees, for matrices and scalars, dense and expert."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.optimizer.optimizer import MegatronOptimizer
 from torch import Tensor
 
+from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.core.agreement import failing_together, gather
 from mindspeed_muon.core.state import MASTER
 from mindspeed_muon.mcore.as_adam import OnlyLink
 from mindspeed_muon.mcore.buckets import WeightSync
-from mindspeed_muon.mcore.checkpoint import saved_shards, sharded
+from mindspeed_muon.mcore.checkpoint import inheritance, saved_shards, sharded
+from mindspeed_muon.mcore.checkpoint.model_entries import ModelEntries
 from mindspeed_muon.mcore.host_buckets import HostWeightSync
 from mindspeed_muon.mcore.inner_optimizer import InnerOptimizer
 from mindspeed_muon.mcore.monitor import Monitor
+from mindspeed_muon.mcore.parameter_groups import Grouping
 from mindspeed_muon.mcore.qk_clip import LogitProbe
+from mindspeed_muon.mcore.report import print_report
 from mindspeed_muon.mcore.shards import OwnedShard, RankState
 from mindspeed_muon.mcore.statistics import global_norms, global_zero_count
 
 
-class MuonOptimizer(MegatronOptimizer):
-    is_stub_optimizer = False  # a rank that owns nothing still takes part in every collective
-    new_hosts_adam: Callable[[bool], Any]  # distributed or not, on the same model; the plugin's factory sets it
+class Parts(NamedTuple):
+    """All that depends on the settings."""
 
-    def __init__(
-        self,
-        inner: InnerOptimizer,
-        config: Any,
-        owned: RankState,
-        syncs: Sequence[WeightSync | HostWeightSync],
-        probe: LogitProbe,
-        chunks: Sequence[Any],
-    ) -> None:
+    inner: InnerOptimizer
+    owned: RankState
+    grouping: Grouping
+    syncs: Sequence[WeightSync | HostWeightSync]
+    probe: LogitProbe
+
+
+# From settings and kept rules. It calls its last argument when nothing can be refused any more, before it allocates.
+MakeParts = Callable[[MuonConfig, Mapping[str, bool], Callable[[], None]], Parts]
+
+
+class MuonOptimizer(MegatronOptimizer):
+    optimizer: InnerOptimizer
+    is_stub_optimizer = False  # a rank that owns nothing still takes part in every collective
+    # The plugin's factory sets these three.
+    new_hosts_adam: Callable[[bool], Any]  # distributed or not, on the same model
+    command_line: object = None  # the host's arguments
+    untyped_adam_settings: Sequence[str] = ()
+
+    def __init__(self, config: Any, chunks: Sequence[Any], muon: MuonConfig, make_parts: MakeParts) -> None:
+        inner, owned, self._grouping, self._syncs, self._probe = make_parts(muon, {}, lambda: None)
         super().__init__(inner, config)
-        self.owned, self.model_chunks, self._syncs, self._probe = owned, list(chunks), syncs, probe
+        self.owned, self.model_chunks, self._make_parts = owned, list(chunks), make_parts
         self._device = torch.empty(0, device=torch.cuda.current_device()).device
         self._loss_scale = config.loss_scale or 1.0
         self._loss_scale_tensor = torch.full((1,), self._loss_scale, dtype=torch.float32, device=self._device)
@@ -45,9 +60,28 @@ class MuonOptimizer(MegatronOptimizer):
         self._norm_groups = sorted(marks | {""})
         self._fault: ValueError | None = None
         self._monitor: Monitor | None = None
+        self._clipped_norm: float | None = None  # of this step's gradient, unless a caller has had it since
+        self._has_reported = False
         self.grad_norms_by_group: dict[str, float] = {}
         self.metrics: dict[str, float] = {}  # of the last step, if --muon-log-interval made it a logged one
         self._restart_probe()
+
+    def report(self) -> None:
+        """On all ranks: the start-up table, once. A resume puts it off until the settings are known."""
+        if not self._has_reported:
+            self._has_reported = True
+            print_report(self.owned, self._grouping)
+
+    def rebuild(self, muon: MuonConfig, kept_rules: Mapping[str, bool]) -> None:
+        """On all ranks, before a load: start again under other settings. If those are refused, nothing changes."""
+        if self.command_line is not None:
+            self.owned.host.check(muon, self.command_line)
+        earlier, probe = self.optimizer, self._probe
+        self.optimizer, self.owned, self._grouping, self._syncs, self._probe = self._make_parts(
+            muon, kept_rules, earlier.release
+        )
+        self.optimizer.follow_schedule(earlier)
+        probe.restart(on=False)
 
     @property
     def chained_optimizers(self) -> list[OnlyLink]:
@@ -77,9 +111,10 @@ class MuonOptimizer(MegatronOptimizer):
 
     @torch.no_grad()
     def prepare_grads(self) -> bool:
+        self.report()
         self.finish_weight_sync()  # weights that are on their way are still being read
         with self._timed("optimizer-copy-to-main-grad"):
-            self._fault = None
+            self._fault = self._clipped_norm = None
             try:
                 self._follow_callers()
             except ValueError as error:
@@ -118,16 +153,22 @@ class MuonOptimizer(MegatronOptimizer):
         return norm + sum(others)
 
     def clip_grad_norm(self, clip_grad: float) -> float:
-        main = self.get_grad_norm()
+        main, clipped = self.get_grad_norm(), []
         for group, norm in {"": main, **self.grad_norms_by_group}.items():
-            if math.isfinite(main) and 0 < clip_grad < norm + 1e-6:
-                _scale([shard for shard in self.owned.shards if _norm_group(shard) == group], clip_grad / (norm + 1e-6))
+            factor = clip_grad / (norm + 1e-6) if math.isfinite(main) and 0 < clip_grad < norm + 1e-6 else 1
+            if factor != 1:
+                _scale([shard for shard in self.owned.shards if _norm_group(shard) == group], factor)
+            clipped.append(factor * norm)
+        self._clipped_norm = math.hypot(*clipped)
         return main
 
     @torch.no_grad()
     def step_with_ready_grads(self) -> bool:
         if self._fault:
             raise self._fault
+        if self._clipped_norm is None:
+            self.clip_grad_norm(0)  # only measures
+        self.owned.gradient_norm = self._clipped_norm or self.owned.gradient_norm
         clips, monitor = self._clips_next_step(), self._monitor
         maxima = self._probe.maxima(self._device) if clips or monitor else []
         with self._timed("optimizer-inner-step"):
@@ -170,6 +211,7 @@ class MuonOptimizer(MegatronOptimizer):
 
     def get_parameters(self) -> list[Tensor]:
         """For Megatron's own clipping, when this optimizer is chained with others. That takes fp32 gradients only."""
+        self._clipped_norm = None
         self.optimizer.follow_groups()
         for shard in self.owned.shards:
             shard.widen_gradient()
@@ -226,13 +268,25 @@ class MuonOptimizer(MegatronOptimizer):
 
     def sharded_state_dict(self, model_sharded_state_dict: Any, is_loading: bool = False, **_: Any) -> dict[str, Any]:
         self.settle()
-        return (sharded.to_load if is_loading else sharded.to_save)(self.owned, model_sharded_state_dict)
+        if is_loading:
+            return sharded.to_load(self, sharded.entries_of(self.owned, model_sharded_state_dict))
+        return sharded.to_save(self.owned, model_sharded_state_dict)
+
+    def request_saved(self, entries: ModelEntries, header: dict[str, Any], stored: sharded.Stored) -> dict[str, Any]:
+        """As `sharded_state_dict` for a load, where the checkpoint's header has been read."""
+        inheritance.inherit(self, header)
+        return sharded.to_load(self, entries, header, stored)
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes a `state_dict`, or a `sharded_state_dict` that has been loaded. Call it on all ranks."""
         self.settle()
-        saved_shards.restore(self.owned, sharded.by_name(state_dict) if sharded.is_sharded(state_dict) else state_dict)
+        state = sharded.by_name(state_dict) if sharded.is_sharded(state_dict) else state_dict
+        header = saved_shards.checked_header(state)
+        inheritance.inherit(self, header)
+        inheritance.keep_saved_rules(self, header, state["parameters"])
+        saved_shards.restore(self.owned, state)
+        inheritance.tell_changes(self.owned, header)
         self.optimizer.show_steps()
         self.optimizer.share_matrix_moments(after_load=True)
         self._restart_probe()

@@ -1,6 +1,6 @@
 """The groups that Megatron's scheduler sets a learning rate and a weight decay for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from mindspeed_muon.mcore.routing import ModelParameter
 
 Overrides = Callable[[PlacedParameter], dict[str, Any]]  # what the factory's caller asks for one parameter
 _GROUP_OPTIONS = ("max_lr", "min_lr", "start_wd", "end_wd", "eps")
+_BEFORE_DECISION = "muon_declared_and_decided"
 
 
 class GroupKey(NamedTuple):
@@ -49,6 +50,7 @@ class Grouping:
     muon: MuonConfig
     overrides: Overrides
     scheduler_applies_lr_mult: bool
+    kept_rules: dict[str, bool]  # from a checkpoint
 
     def declared_muon(self, placed: PlacedParameter) -> bool | None:
         rule = self.overrides(placed).get("optimizer")
@@ -56,7 +58,7 @@ class Grouping:
             raise ValueError(
                 f"{placed.name} is given to {rule!r}, but the rules are muon and {self.muon.scalar_optimizer}"
             )
-        by_default = True if placed.has("muon_blocks") else None
+        by_default = True if placed.has("muon_blocks") else self.kept_rules.get(placed.global_name)
         return getattr(placed.tensor, "use_muon", by_default) if rule is None else "muon" in rule
 
     def key(self, parameter: ModelParameter) -> GroupKey:
@@ -103,6 +105,24 @@ class Grouping:
         group["default_config"] = key.lr_mult == 1 and not group.keys() & {"max_lr", "min_lr", "peak_lr"}
         group["lr"] = (peak or 0.0) * key.lr_mult
         return group
+
+
+def show_decisions(parameters: Iterable[ModelParameter]) -> None:
+    """Predicates of the host and of `config_overrides` read `use_muon` to tell which rule a weight has."""
+    for parameter in parameters:
+        attributes, takes_muon = vars(parameter.tensor), bool(parameter.record.blocks)
+        if attributes.get("use_muon") != takes_muon:
+            attributes[_BEFORE_DECISION] = attributes.get("use_muon"), takes_muon
+            attributes["use_muon"] = takes_muon
+
+
+def hide_decisions(chunks: Iterable[Any]) -> None:
+    """Before a model is routed again, or what we decided would be taken for what it declares."""
+    for attributes in (vars(tensor) for chunk in chunks for tensor in chunk.parameters()):
+        declared, decided = attributes.pop(_BEFORE_DECISION, (None, None))
+        if decided is not None and attributes.get("use_muon") == decided:
+            del attributes["use_muon"]
+            attributes.update({} if declared is None else {"use_muon": declared})
 
 
 def is_qk_norm(placed: PlacedParameter) -> bool:

@@ -5,13 +5,16 @@ from collections import Counter
 import torch.distributed as dist
 
 from mindspeed_muon import units
+from mindspeed_muon.config import ADAMW_RMS
 from mindspeed_muon.core.agreement import gather
-from mindspeed_muon.core.rules import ADAMW_RMS
+from mindspeed_muon.mcore.explain import explanation
+from mindspeed_muon.mcore.parameter_groups import Grouping
 from mindspeed_muon.mcore.routing import TABLE
 from mindspeed_muon.mcore.shards import RankState
 
 
-def print_report(owned: RankState) -> None:
+def print_report(owned: RankState, grouping: Grouping) -> None:
+    explained = explanation(owned, grouping) if owned.config.explain else None
     config, counts = owned.config, Counter[tuple[str, str]]()
     for shard in owned.counted():
         counts[shard.rule.name, "elements"] += shard.shard.size
@@ -37,10 +40,13 @@ def print_report(owned: RankState) -> None:
         lines[-1] += f", and {units.size(min(host_sizes))} to {units.size(max(host_sizes))} in host memory"
     if tables := set().union(*all_tables):
         lines.append(f"  not taken for hidden matrices, unless --muon-include names them: {' '.join(sorted(tables))}")
-    if (ratios := set().union(*all_ratios)) and not config.match_adamw_rms and config.lr is None:
-        span = " to ".join(dict.fromkeys(f"{ratio:.2g}" for ratio in (min(ratios), max(ratios))))
-        lines.append(f"  matrix steps are about {span} times as large as AdamW's; see --muon-match-adamw-rms")
-    print("\n".join(lines), flush=True)
+    ratios = sorted(set().union(*all_ratios))
+    span = " to ".join(dict.fromkeys(f"{ratio:.2g}" for ratio in ratios[:1] + ratios[-1:]))
+    if span not in ("", "1") and config.lr is None:
+        is_scaled = config.extra_scale_factor != 1 or config.scale_mode != "spectral"
+        hint = "" if is_scaled else "; see --muon-match-adamw-rms"
+        lines.append(f"  matrix steps are about {span} times as large as AdamW's{hint}")
+    print("\n".join(filter(None, [*lines, explained])), flush=True)
 
 
 def _step_sizes(owned: RankState) -> set[float]:

@@ -134,10 +134,13 @@ class RankState:
     matrix_rules: tuple[Muon, Muon]  # for dense and for expert matrices
     scalar_rule: ElementwiseRule
     groups: tuple[dist.ProcessGroup, dist.ProcessGroup]  # over which dense and expert state is spread
+    adam: dict[str, float]  # the host's settings for the scalar rule
+    kept_rules: dict[str, bool]  # whether a weight takes Muon, by global name, where a checkpoint overrules the router
     storage: dict[ModelParameter, Storage] = field(default_factory=dict)
     shards: list[OwnedShard] = field(default_factory=list)
     offload: Offload | None = None
     steps: int = 0
+    gradient_norm: float = 0.0  # of the last clipped gradient that was not all zeros
 
     def rule(self, record: Record) -> Rule:
         return self.matrix_rules[record.expert] if record.blocks else self.scalar_rule

@@ -1,10 +1,20 @@
 """The command-line flags. Their defaults, choices and help come from MuonConfig."""
 
 from argparse import SUPPRESS, Action, ArgumentParser, Namespace
+from functools import cache
 from typing import Any
 
-from mindspeed_muon.config import CHOICES, SETTINGS, MuonConfig, destination, flag
-from mindspeed_muon.hosts.settings import OPTIMIZER_NAMES
+from mindspeed_muon.config import (
+    ADAM_DEFAULTS,
+    CHOICES,
+    SETTINGS,
+    UPDATE_SETTINGS,
+    MuonConfig,
+    destination,
+    flag,
+    off_flag,
+)
+from mindspeed_muon.hosts.settings import OPTIMIZER_NAMES, TYPED
 
 _HELP = {name: about["help"] for name, about in SETTINGS.items() if about["help"]}
 # These steer the host's load, so they are no settings of the optimizer.
@@ -28,7 +38,34 @@ def add_arguments(parser: ArgumentParser) -> dict[str, Any]:
     for name, text in _SWITCHES.items():
         if name not in existing:
             group.add_argument(name, action="store_true", help=text)
+    for name in UPDATE_SETTINGS:
+        default = getattr(MuonConfig, name)
+        if isinstance(default, bool | tuple) and off_flag(name) not in existing:
+            text = f"The opposite of {flag(name)}, for a resume from a checkpoint that has it."
+            options: Any = {"action": "store_const", "const": [] if default == () else default, "default": SUPPRESS}
+            group.add_argument(off_flag(name), dest=destination(name), help=text, **options)
+    _note_typing(parser)
     return hosts_defaults
+
+
+def _note_typing(parser: ArgumentParser) -> None:
+    """A value cannot show whether it was typed or is the default, so these flags list themselves in the arguments."""
+    watched = {destination(name) for name in (*_HELP, *ADAM_DEFAULTS)}
+    parser.set_defaults(**{TYPED: ()})
+    for action in parser._actions:
+        if action.dest in watched and not isinstance(action, _Noting):
+            action.__class__ = _noting(action.__class__)  # type: ignore[arg-type]
+
+
+class _Noting(Action):
+    def __call__(self, parser: Any, namespace: Namespace, *args: Any, **kwargs: Any) -> None:
+        super().__call__(parser, namespace, *args, **kwargs)
+        setattr(namespace, TYPED, (*getattr(namespace, TYPED, ()), self.dest))
+
+
+@cache
+def _noting(kind: type) -> type:
+    return type(kind.__name__, (_Noting, kind), {})
 
 
 def check_switches(args: object) -> None:
@@ -38,8 +75,9 @@ def check_switches(args: object) -> None:
                 raise ValueError(f"{name} has no effect without --optimizer {needed}; give that, or remove it")
             if not getattr(args, "load", True):
                 raise ValueError(f"{name} has no effect without --load; add that, or remove it")
-            for other in filter(lambda other: getattr(args, other, False), ("no_load_optim", "finetune")):
-                raise ValueError(f"{name} has no effect with --{other.replace('_', '-')}; remove one of them")
+            for other in ("no_load_optim", "finetune"):
+                if getattr(args, other, False):
+                    raise ValueError(f"{name} has no effect with --{other.replace('_', '-')}; remove one of them")
 
 
 def _allow(action: Action | None, choices: tuple[str, ...]) -> None:
@@ -53,9 +91,15 @@ def _kind(name: str) -> dict[str, Any]:
         return {"action": "store_false" if default else "store_true"}
     if isinstance(default, tuple):
         return {"action": "extend", "nargs": "+", "default": [], "metavar": "PATTERN"}
+    if default is None and name in UPDATE_SETTINGS:
+        return {"type": number_or_default, "default": None}
     # MindSpeed's flag for the coefficients lists no choices; MuonConfig checks the name.
     choices = list(CHOICES[name]) if name in CHOICES and name != "coefficient_type" else None
     return {"type": SETTINGS[name]["values"].plain, "default": default, "choices": choices}
+
+
+def number_or_default(word: str) -> float | None:
+    return None if word == "default" else float(word)
 
 
 def read_command_line() -> Namespace:

@@ -1,6 +1,7 @@
 """The wrappers on Megatron's save and load. They only tell `mcore.checkpoint` where the files are."""
 
 import importlib
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from contextvars import ContextVar
@@ -8,19 +9,25 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
 from mindspeed_muon import hosts
 from mindspeed_muon.core.agreement import failing_together, gather
 from mindspeed_muon.core.device import setting
 from mindspeed_muon.mcore.checkpoint import directory, disks
-from mindspeed_muon.mcore.checkpoint.header import CheckpointError
+from mindspeed_muon.mcore.checkpoint.header import CheckpointError, nothing_to_switch_from
+from mindspeed_muon.mcore.checkpoint.rehearsal import rehearse_sharded_save
 from mindspeed_muon.mcore.checkpoint.save_and_load import Loading, Saving, naming_the_file, saving
+from mindspeed_muon.mcore.optimizer import MuonOptimizer
+from mindspeed_muon.notices import notify
 from mindspeed_muon.plugin.calls import Call
 
 # The load that is under way, and the changes to the host's options that end with it.
 _loading: ContextVar[tuple[Loading, ExitStack] | None] = ContextVar("loading", default=None)
 _NON_PERSISTENT = (11, "non_persistent_ckpt")
+_IS_OURS = "saves_muons_state"
+_BYPASSED = (
+    "the host is saving without the save_checkpoint that mindspeed_muon wrapped, and would keep only one "
+    "rank's share of the state; import mindspeed_muon.megatron_adaptor first, or use torch_dist"
+)
 
 
 def model_file(folder: Path) -> Path:
@@ -48,7 +55,6 @@ def save_checkpoint_wrapper(host_save: Callable[..., Any]) -> Callable[..., Any]
         root, form = Path(kwargs.get("save") or options.save), kwargs.get("ckpt_format") or options.ckpt_format
         own_file = model_file if form == "torch" and host.saves_optimizer() else None
         iteration = None if kwargs.get("release") else call.argument(0, "iteration")
-        _require_atomic_tracker(root)
         with (
             saving(call.optimizer, root, iteration, own_file, _may_be_local()) as (target, optimizer),
             ExitStack() as redirected,
@@ -57,23 +63,37 @@ def save_checkpoint_wrapper(host_save: Callable[..., Any]) -> Callable[..., Any]
                 redirected.enter_context(setting(options, "save", str(target)))
                 redirected.enter_context(setting(options, "async_save", False))
                 call.keywords.update({"save": str(target)} if kwargs.get("save") else {})
-            result = call.run(optimizer)
-        _require_atomic_tracker(root)
-        return result
+            return call.run(optimizer)
 
+    vars(save_checkpoint)[_IS_OURS] = True
     return save_checkpoint
 
 
-def _require_atomic_tracker(root: Path) -> None:
-    tracker = root / directory.TRACKER
+def rehearse_save(optimizer: MuonOptimizer) -> None:
+    """At start-up, on all ranks: try all that a save will need from the host."""
+    host = hosts.current()
+    options = host.checkpoint_options()
+    if not options.save:
+        return
     with failing_together(CheckpointError):
-        if dist.get_rank() == 0:
-            text = tracker.read_text() if tracker.is_file() else ""
-            if directory.AtomicText.written.setdefault(tracker, text) != text != "":
-                raise CheckpointError(
-                    f"{tracker} was written past mindspeed_muon, by another job or by a host that we do not know, so "
-                    "a kill could empty it; the checkpoint that it names is complete"
-                )
+        host.protect_tracker()
+        host.prepare_sharded_save()
+        model_file(Path(options.save))
+        if options.ckpt_format == "torch" and not _leads_to_ours(
+            importlib.import_module(host.training).save_checkpoint
+        ):
+            raise CheckpointError(_BYPASSED)
+    if options.ckpt_format == "torch_dist":
+        rehearse_sharded_save(optimizer.owned, optimizer.model_chunks, host.saves_optimizer())
+
+
+def _leads_to_ours(save: Any, depth: int = 4) -> bool:
+    """Whether a function is our wrapper, or refers to one that leads to it. Other callables cannot be looked into."""
+    if not inspect.isfunction(save) or hasattr(save, _IS_OURS):
+        return True
+    outer, global_names, *_ = inspect.getclosurevars(save)
+    referred = [each for each in (*outer.values(), *global_names.values()) if inspect.isfunction(each)]
+    return depth > 0 and any(_leads_to_ours(each, depth - 1) for each in referred)
 
 
 def generate_state_dict_wrapper(host_generate: Callable[..., Any]) -> Callable[..., Any]:
@@ -81,10 +101,7 @@ def generate_state_dict_wrapper(host_generate: Callable[..., Any]) -> Callable[.
     def generate_state_dict(*args: Any, **kwargs: Any) -> Any:
         call = Call(host_generate, args, kwargs)
         if call.optimizer is not None and hosts.current().checkpoint_options().ckpt_format == "torch":
-            raise CheckpointError(
-                "the host is saving without the save_checkpoint that mindspeed_muon wrapped, and would keep only one "
-                "rank's share of the state; import mindspeed_muon.megatron_adaptor first, or use torch_dist"
-            )
+            raise CheckpointError(_BYPASSED)
         return call.run()
 
     return generate_state_dict
@@ -124,9 +141,10 @@ def load_checkpoint_wrapper(host_load: Callable[..., Any]) -> Callable[..., Any]
             ) from stop.__context__
         finally:
             _loading.reset(token)
-        if loading.left_state_unread and dist.get_rank() == 0:
-            discarded = f"{adapters or root} has Muon's state, which --no-load-optim or --finetune discards"
-            print(f"mindspeed_muon: {discarded}", flush=True)
+        if from_adam and not loading.has_loaded_state:
+            raise CheckpointError(nothing_to_switch_from("--muon-from-adam", root))
+        if loading.left_state_unread:
+            notify(f"{adapters or root} has Muon's state, which --no-load-optim or --finetune discards")
         return result
 
     return load_checkpoint

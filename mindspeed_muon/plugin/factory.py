@@ -7,9 +7,10 @@ from functools import wraps
 from typing import Any
 
 from mindspeed_muon import hosts
+from mindspeed_muon.config import MuonConfig, adjusted
 from mindspeed_muon.hosts import memory_flags
 from mindspeed_muon.hosts.config_fields import add_fields
-from mindspeed_muon.hosts.settings import config_from, is_selected
+from mindspeed_muon.hosts.settings import config_from, is_selected, untyped_adam_settings
 
 
 def register(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
@@ -34,16 +35,31 @@ def muon_factory(host_factory: Callable[..., Any], current_args: Callable[[], ob
     @wraps(host_factory)
     def get_megatron_optimizer(config: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_selected(config):
+            importlib.import_module("mindspeed_muon.hosts.sharded_loads").watch()  # to name a checkpoint of Muon
             return host_factory(config, *args, **kwargs)
-        host = hosts.current()
+        host, options = hosts.current(), current_args()
         # Those that no validation has taken over, as in a program with a loop of its own.
-        memory_flags.announce([n for each in (current_args(), config) for n in memory_flags.take_over(copy.copy(each))])
-        named = dict(zip(host.factory_arguments[: len(args)], args, strict=True))
-        optimizer = host.build_optimizer(config, muon=config_from(current_args(), config), **named, **kwargs)
+        memory_flags.announce([n for each in (options, config) for n in memory_flags.take_over(copy.copy(each))])
+        named = dict(zip(host.factory_arguments[: len(args)], args, strict=True)) | kwargs
+        muon = config_from(options, config)
+        if getattr(options, "muon_from_adam", False):
+            muon = _with_adams_step_size(muon, config, named["model_chunks"][0].config)
+        optimizer = host.build_optimizer(config, muon=muon, **named)
         optimizer.new_hosts_adam = lambda distributed: host_factory(_for_adam(config, distributed), *args, **kwargs)
+        optimizer.command_line, optimizer.untyped_adam_settings = options, untyped_adam_settings(options, config)
+        if not getattr(options, "load", None):
+            optimizer.report()
         return optimizer
 
     return get_megatron_optimizer
+
+
+def _with_adams_step_size(muon: MuonConfig, config: Any, model_config: Any) -> MuonConfig:
+    """So that the steps do not jump at the switch. Under muP, Adam's matrices had a rate of their own."""
+    if muon.given & {"match_adamw_rms", "extra_scale_factor", "scale_mode", "lr"}:
+        return muon
+    width = model_config.mup_width_mult if getattr(model_config, "use_mup", False) else 1
+    return adjusted(muon, match_adamw_rms=True, lr=None if width == 1 else config.lr / width)
 
 
 def _for_adam(config: Any, distributed: bool) -> Any:

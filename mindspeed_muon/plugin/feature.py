@@ -1,7 +1,6 @@
 """The feature gate. It follows MindSpeed's feature protocol, and needs no MindSpeed to do so."""
 
 import dataclasses
-import os
 import warnings
 from argparse import ArgumentParser
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from mindspeed_muon.config import flag
 from mindspeed_muon.hosts import memory_flags, releases, settings
 from mindspeed_muon.hosts.refusals import refuse_unsupported
 from mindspeed_muon.hosts.settings import is_selected
+from mindspeed_muon.notices import notify
 from mindspeed_muon.plugin.arguments import add_arguments, changed_settings, check_switches
 
 
@@ -40,8 +40,8 @@ class MuonOptimizerFeature:
             memory_flags.announce(memory_flags.take_over(args))
         if releases.imported() >= releases.HAS_OWN_MUON and not dataclasses.is_dataclass(args):
             notes = settings.take_over(args, self._hosts_defaults)
-            if self._hosts_defaults and not self._has_spoken and os.environ.get("RANK", "0") == "0":
-                print("; ".join(["mindspeed_muon: taking the place of Megatron's built-in Muon", *notes]), flush=True)
+            if self._hosts_defaults and not self._has_spoken:
+                notify("; ".join(["taking the place of Megatron's built-in Muon", *notes]))
                 self._has_spoken = True
         settings.hide_from_validation(args)
 
@@ -78,7 +78,7 @@ class MuonOptimizerFeature:
 
             self._args = args
             register(patch_manager, self.get_megatron_optimizer_wrapper)
-        elif getattr(args, "muon_to_adam", False):
+        elif getattr(args, "load", None) or getattr(args, "muon_to_adam", False):
             from mindspeed_muon.plugin.patches import register_way_back
 
             register_way_back(patch_manager)
@@ -92,17 +92,18 @@ class MuonOptimizerFeature:
 
 def _rewrite(args: Any) -> None:
     if args.optimizer == "dist_muon":
-        warnings.warn(
-            "--optimizer dist_muon is deprecated; use --optimizer muon --use-distributed-optimizer",
+        _tell(
+            "--optimizer dist_muon is deprecated; it means --optimizer muon --use-distributed-optimizer",
             DeprecationWarning,
-            stacklevel=3,
         )
         args.optimizer = "muon"
         args.use_layer_wise_distributed_optimizer = True
     if getattr(args, "overlap_param_gather_with_optimizer_step", False):
-        warnings.warn(
-            "Muon does not support --overlap-param-gather-with-optimizer-step, so it is turned off",
-            UserWarning,
-            stacklevel=3,
-        )
+        _tell("Muon does not support --overlap-param-gather-with-optimizer-step, so it is turned off", UserWarning)
         args.overlap_param_gather_with_optimizer_step = False
+
+
+def _tell(text: str, category: type[Warning]) -> None:
+    """Neither case changes the update. The warnings are part of the protocol of MindSpeed's own Muon feature."""
+    notify(text)
+    warnings.warn(text, category, stacklevel=4)

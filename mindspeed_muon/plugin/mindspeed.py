@@ -9,6 +9,7 @@ from typing import Any
 
 from mindspeed_muon.hosts.memory_flags import hide_from_mindspeed
 from mindspeed_muon.hosts.settings import is_selected
+from mindspeed_muon.notices import notify
 from mindspeed_muon.plugin import factory
 from mindspeed_muon.plugin.arguments import read_command_line
 from mindspeed_muon.plugin.feature import MuonOptimizerFeature
@@ -32,8 +33,8 @@ def join() -> MuonOptimizerFeature:
     came_second = _ADAPTOR in sys.modules
     replaced = _enlist(feature, manager.FEATURES_LIST)
     _stay_enlisted(feature, manager)
-    if replaced and os.environ.get("RANK", "0") == "0":
-        print("mindspeed_muon: taking the place of MindSpeed's built-in Muon", flush=True)
+    if replaced:
+        notify("taking the place of MindSpeed's built-in Muon")
 
     adaptor: Any = importlib.import_module(_ADAPTOR)
     # MindSpeed's early look at the command line may have missed our flags, or left them as strings.

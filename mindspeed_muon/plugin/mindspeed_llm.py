@@ -11,6 +11,7 @@ from typing import Any
 from mindspeed_muon import hosts
 from mindspeed_muon.hosts.mindspeed_refusals import refuse_mindspeed_features
 from mindspeed_muon.hosts.settings import is_selected
+from mindspeed_muon.notices import notify
 from mindspeed_muon.plugin.arguments import read_command_line
 from mindspeed_muon.plugin.feature import MuonOptimizerFeature
 from mindspeed_muon.plugin.mindspeed import keep_memory_patches_off
@@ -48,8 +49,8 @@ def join() -> MuonOptimizerFeature:
     def set_and_enlist(features: list[Any]) -> None:
         others = [other for other in features if other.feature_name not in (first.feature_name, last.feature_name)]
         is_replacing = any(other.feature_name == first.feature_name and other is not first for other in features)
-        if is_replacing and is_selected(read_command_line()) and os.environ.get("RANK", "0") == "0":
-            print("mindspeed_muon: taking the place of MindSpeed-LLM's built-in Muon", flush=True)
+        if is_replacing and is_selected(read_command_line()):
+            notify("taking the place of MindSpeed-LLM's built-in Muon")
         set_features_list([*others[:1], first, *others[1:], last])
 
     manager.set_features_list = staticmethod(set_and_enlist)

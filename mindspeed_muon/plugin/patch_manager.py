@@ -9,6 +9,8 @@ from importlib.util import module_from_spec
 from types import ModuleType
 from typing import Any
 
+from mindspeed_muon.hosts.patching import replace_everywhere
+
 
 class PatchManager:
     """Patches functions of modules and classes. Each patch is applied once, however often it is registered."""
@@ -41,9 +43,7 @@ def _apply(target: str, patch: Callable[..., Any], create: bool) -> None:
     replacement = patch(original) if patch.__name__.endswith(("wrapper", "decorator")) else patch
     setattr(module, name, replacement)
     if original is not None:
-        for other in list(sys.modules.values()):  # `from module import name` made copies
-            if isinstance(other, ModuleType) and vars(other).get(name) is original:
-                setattr(other, name, replacement)
+        replace_everywhere(name, original, replacement)
 
 
 def _import(name: str) -> ModuleType:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mindspeed_muon import hosts
+from mindspeed_muon.hosts import releases
 from mindspeed_muon.hosts.settings import print_args_wrapper
 from mindspeed_muon.plugin import checkpointing, factory, to_adam, training
 
@@ -30,6 +31,8 @@ def register(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
 
 
 def register_way_back(patch_manager: Any) -> None:
+    if not (importlib.util.find_spec("megatron.training") and releases.is_supported()):
+        return
     module = hosts.current().checkpointing
     patch_manager.register_patch(f"{module}.load_checkpoint", to_adam.load_checkpoint_wrapper)
     patch_manager.register_patch(f"{module}._load_base_checkpoint", to_adam.load_base_checkpoint_wrapper)

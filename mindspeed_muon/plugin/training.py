@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from typing import Any
 
@@ -11,7 +12,9 @@ from mindspeed_muon import hosts
 from mindspeed_muon.core.device import setting
 from mindspeed_muon.hosts.settings import config_from, is_layer_wise, is_selected
 from mindspeed_muon.mcore.build import optimizer_of
+from mindspeed_muon.mcore.optimizer import MuonOptimizer
 from mindspeed_muon.plugin.calls import Call
+from mindspeed_muon.plugin.checkpointing import rehearse_save
 
 
 def should_disable_forward_pre_hook_wrapper(host_function: Callable[..., bool]) -> Callable[..., bool]:
@@ -32,19 +35,26 @@ def setup_model_and_optimizer_wrapper(host_function: Callable[..., Any]) -> Call
 
     @wraps(host_function)
     def setup_model_and_optimizer(*args: Any, **kwargs: Any) -> Any:
-        options, host_init = hosts.current().globals.get_args(), DistributedDataParallel.__init__
-        if not (is_selected(options) and config_from(options).is_sliced):
-            return host_function(*args, **kwargs)
-
-        def init(self: Any, config: Any, ddp_config: Any, *rest: Any, **named: Any) -> None:
-            ddp_config = copy.copy(ddp_config)
-            ddp_config.use_distributed_optimizer = True
-            host_init(self, config, ddp_config, *rest, **named)
-
-        with setting(DistributedDataParallel, "__init__", init):
-            return host_function(*args, **kwargs)
+        options = hosts.current().globals.get_args()
+        with _sliced_buffers() if is_selected(options) and config_from(options).is_sliced else nullcontext():
+            result = _, optimizer, *_ = host_function(*args, **kwargs)
+        if isinstance(optimizer, MuonOptimizer):
+            optimizer.report()
+            rehearse_save(optimizer)
+        return result
 
     return setup_model_and_optimizer
+
+
+def _sliced_buffers() -> AbstractContextManager[None]:
+    host_init = DistributedDataParallel.__init__
+
+    def init(self: Any, config: Any, ddp_config: Any, *rest: Any, **named: Any) -> None:
+        ddp_config = copy.copy(ddp_config)
+        ddp_config.use_distributed_optimizer = True
+        host_init(self, config, ddp_config, *rest, **named)
+
+    return setting(DistributedDataParallel, "__init__", init)
 
 
 def calc_params_l2_norm_wrapper(host_function: Callable[..., float]) -> Callable[..., float]:

@@ -16,7 +16,13 @@ from mindspeed_muon.cli.train.trainer import Trainer
 from mindspeed_muon.core.agreement import failing_together, gather
 from mindspeed_muon.mcore.checkpoint import directory
 from mindspeed_muon.mcore.checkpoint.data_files import is_sharded
-from mindspeed_muon.mcore.checkpoint.header import KEY, START_AFRESH, CheckpointError
+from mindspeed_muon.mcore.checkpoint.header import (
+    HOLDS_MUONS_STATE,
+    KEY,
+    START_AFRESH,
+    CheckpointError,
+    nothing_to_switch_from,
+)
 from mindspeed_muon.mcore.checkpoint.rank_files import load_tensors, save_tensors
 from mindspeed_muon.mcore.checkpoint.save_and_load import Loading, naming_the_file, saving
 from mindspeed_muon.mcore.optimizer import MuonOptimizer
@@ -68,6 +74,9 @@ def load(trainer: Trainer) -> bool:
             raise CheckpointError(f"{args.load / directory.TRACKER} is missing, or names no iteration")
     source = gather(source)[0]
     if source is None:
+        if args.muon_from_adam or args.muon_to_adam:
+            flag = "--muon-from-adam" if args.muon_from_adam else "--muon-to-adam"
+            raise CheckpointError(nothing_to_switch_from(flag, args.load))
         return False
     sharded, afresh = is_sharded(source), args.finetune or source.name == "release"
     path, resume = source if sharded else _model_file(source), not (afresh or args.no_load_optim)
@@ -108,7 +117,7 @@ def _check_contents(state: Any, path: Path, trainer: Trainer, resume: bool) -> N
         raise CheckpointError(f"{path} holds no optimizer state; {START_AFRESH}")
     takes_muons = isinstance(trainer.optimizer, MuonOptimizer) or trainer.args.muon_to_adam
     if resume and not takes_muons and KEY in state["optimizer"]:
-        raise CheckpointError(f"{path} holds Muon's state, not Adam's; add --muon-to-adam, or {START_AFRESH}")
+        raise CheckpointError(f"{path} {HOLDS_MUONS_STATE}")
 
 
 def _load_models(trainer: Trainer, state: dict[str, Any], path: Path) -> None:

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from mindspeed_muon.cli.ranks import say
 from mindspeed_muon.cli.train import checkpoints
 from mindspeed_muon.cli.train.trainer import Step, Trainer
+from mindspeed_muon.mcore.optimizer import MuonOptimizer
 
 
 def train(args: Namespace, device_type: str) -> None:
@@ -14,6 +15,8 @@ def train(args: Namespace, device_type: str) -> None:
     if args.load:
         found = checkpoints.load(trainer)
         say(f"loaded {args.load}, at step {trainer.iteration}" if found else f"no checkpoint in {args.load} yet")
+    if isinstance(trainer.optimizer, MuonOptimizer):
+        trainer.optimizer.report()
     steps: list[Step] = []
     while trainer.iteration < args.train_iters:
         steps.append(trainer.step())

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.config import ADAMW_RMS, MuonConfig
 from mindspeed_muon.core.device import scratch_bytes
 from mindspeed_muon.core.orthogonalize.coefficients import ADAMUON, coefficients
 from mindspeed_muon.core.orthogonalize.newton_schulz import NewtonSchulz
@@ -16,7 +16,6 @@ from mindspeed_muon.core.rules.normuon import NorMuon
 
 __all__ = ["AdaMuon", "AdaMuonForVectors", "AdamW", "ElementwiseRule", "Lion", "Muon", "NorMuon", "Rates", "Rule"]
 
-ADAMW_RMS = 0.2  # of AdamW's update at a learning rate of 1 (Moonlight, arXiv 2502.16982)
 _ADAMUON_CUTOFF = 1e-2  # of the norm of M / sqrt(V), in which one element with a live gradient has about 0.2
 _VARIANTS: dict[str, type[Muon]] = {"muon": Muon, "normuon": NorMuon, "adamuon": AdaMuon}
 

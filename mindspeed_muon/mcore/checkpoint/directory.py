@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from mindspeed_muon.core.agreement import failing_together, gather
 from mindspeed_muon.mcore.checkpoint.disks import MERGE_DISKS, Disks, shared
@@ -33,8 +33,6 @@ def tracked_directory(root: Path) -> Path | None:
 class AtomicText(io.StringIO):
     """A text file that appears whole or not at all. Writing in place would empty the tracker on a full disk."""
 
-    written: ClassVar[dict[Path, str]] = {}  # the last text of each, by which to tell if anything else has written one
-
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._path = path
@@ -46,7 +44,6 @@ class AtomicText(io.StringIO):
                 file.write(self.getvalue())
                 file.flush()
                 os.fsync(file.fileno())
-            self.written[self._path] = self.getvalue()
             partial.replace(self._path)
 
 

@@ -3,12 +3,10 @@
 The host loads it into an Adam of its own, made for the occasion. So every form and layout that it can load will do.
 """
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_muon.core.agreement import failing_together
@@ -17,9 +15,10 @@ from mindspeed_muon.core.rules.adamuon import SECOND_MOMENT
 from mindspeed_muon.core.rules.adamw import EXP_AVG, EXP_AVG_SQ
 from mindspeed_muon.core.rules.muon import MOMENTUM
 from mindspeed_muon.core.state import MASTER
-from mindspeed_muon.mcore.checkpoint.header import KEY, START_AFRESH, CheckpointError, make_header
+from mindspeed_muon.mcore.checkpoint.header import KEY, START_AFRESH, CheckpointError, adam_settings, make_header
 from mindspeed_muon.mcore.checkpoint.saved_shards import SavedShard
 from mindspeed_muon.mcore.optimizer import MuonOptimizer
+from mindspeed_muon.notices import notify
 
 _ADAMS_NAMES = {MOMENTUM: EXP_AVG, SECOND_MOMENT: EXP_AVG_SQ, EXP_AVG: EXP_AVG, EXP_AVG_SQ: EXP_AVG_SQ}
 _LEFT_ON_PARAMETERS = ("main_param", "main_param_sharded")
@@ -52,13 +51,15 @@ class BorrowedAdam:
         by_tensor: dict[Tensor, Record] = {parameter.tensor: parameter.record for parameter in owned.trainable}
         # MindSpeed then saves the masters' bits in an order that only its NPU kernels restore.
         has_masters = not getattr(self._args, "reuse_fp32_param", False)
-        if not has_masters and dist.get_rank() == 0:
-            warnings.warn("Adam ran with --reuse-fp32-param, so the masters start from the bf16 weights", stacklevel=2)
+        if not has_masters:
+            notify("Adam ran with --reuse-fp32-param, so the masters start from the bf16 weights")
+        # An fp16 weight is rounded a second time when it is loaded.
+        saved_as = torch.float16 if getattr(self._args, "fp16", False) else torch.float32
         with failing_together(CheckpointError):
             for tensor, start, master, state, steps in self._shards():
                 record, master = by_tensor[tensor], master.detach().view(-1)
                 weight = tensor.detach().view(-1)[start : start + len(master)]
-                if has_masters and not torch.equal(master.bfloat16(), weight.bfloat16()):
+                if has_masters and not torch.equal(master.to(saved_as).bfloat16(), weight.bfloat16()):
                     raise CheckpointError(f"Adam's master weight of {record.name} is not that of the loaded weight")
                 if not {EXP_AVG, EXP_AVG_SQ} <= state.keys():
                     raise CheckpointError(f"the checkpoint has no moments of Adam for {record.name}; {START_AFRESH}")
@@ -70,6 +71,7 @@ class BorrowedAdam:
                     SavedShard(shape=shape, start=start, stop=stop, steps=steps, tensors=tensors)
                 ]
         header = {**make_header(owned), "steps": self._iteration}
+        header["settings"] |= adam_settings(self._args)
         self._optimizer.load_state_dict({KEY: header, "parameters": parameters})
 
     def release(self) -> None:

@@ -5,7 +5,7 @@ No entry is flat: Megatron's resharding of flat entries leaves rows unread when 
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -44,16 +44,21 @@ class Entry(NamedTuple):
 
 
 class ModelEntries:
-    def __init__(self, model_state: Any) -> None:
+    def __init__(self, model_state: Any, parameters: Iterable[Tensor]) -> None:
+        """Entries are matched to `parameters` at once, since those may move to other memory before a load."""
         self._by_tensor, self._by_memory = {}, defaultdict(list)
         for entry in nested_values(model_state):
             if isinstance(entry, ShardedTensor | ShardedTensorFactory) and isinstance(entry.data, Tensor):
                 entry = copy.copy(entry)  # a save or a load changes the model's own
                 self._by_tensor[id(entry.data)] = entry
                 self._by_memory[entry.data.untyped_storage().data_ptr()].append(entry)
+        self._matched = {parameter: self._match(parameter) for parameter in parameters}
 
     def of(self, parameter: Tensor) -> list[Entry]:
         """Empty if they do not cover it. A stack of experts may be saved as one view for each expert."""
+        return self._matched[parameter]
+
+    def _match(self, parameter: Tensor) -> list[Entry]:
         if id(parameter) in self._by_tensor:
             return [Entry(0, parameter.shape, self._by_tensor[id(parameter)])]
         views = {}

@@ -44,6 +44,15 @@ def write(owned: RankState, model_file: Path, is_shared: bool = True) -> dict[st
     return {KEY: {**header, "index": dict(index), "files": files}}
 
 
+def require_one_save(model_file: Path, state: object) -> None:
+    """On all ranks, each with the optimizer's entry of its own file, which is sound whichever run wrote it."""
+    save_id = state[KEY].get("save_id") if isinstance(state, dict) and KEY in state else None
+    files = dict(reversed(gather((save_id, model_file))))
+    if len(files) > 1:
+        named = " and ".join(sorted(map(str, files.values())))
+        raise CheckpointError(f"{named} belong to different saves; put back the files that were saved together")
+
+
 def read(owned: RankState, model_file: Path, header: dict[str, Any]) -> dict[str, Any]:
     """Open only the files that hold something of this rank's."""
     if header["model_shard"] != _model_shard(owned):

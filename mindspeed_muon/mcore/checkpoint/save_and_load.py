@@ -11,10 +11,10 @@ from typing import Any
 from torch.distributed.checkpoint import CheckpointException
 
 from mindspeed_muon.core.agreement import failing_together
-from mindspeed_muon.mcore.checkpoint import directory, disks, rank_files, sharded
+from mindspeed_muon.mcore.checkpoint import directory, disks, inheritance, rank_files, sharded
 from mindspeed_muon.mcore.checkpoint.data_files import DataFiles, find_unreadable
 from mindspeed_muon.mcore.checkpoint.from_adam import BorrowedAdam
-from mindspeed_muon.mcore.checkpoint.header import KEY, CheckpointError, read_header
+from mindspeed_muon.mcore.checkpoint.header import KEY, CheckpointError, adam_settings, read_header
 from mindspeed_muon.mcore.optimizer import MuonOptimizer
 
 ModelFile = Callable[[Path], Path]  # from a checkpoint's directory to this rank's file in the `torch` format
@@ -54,19 +54,20 @@ def saving(
 class Loading(_Proxy):
     """Make it on all ranks, and call `found` before the state is asked for."""
 
-    left_state_unread = False
+    left_state_unread = has_loaded_state = False
     adam: BorrowedAdam | None = None
 
     def __init__(self, optimizer: MuonOptimizer, from_adam: bool = False) -> None:
         """With `from_adam`, a checkpoint of Adam is loaded too; then call `finish` after the load."""
         super().__init__(optimizer)
-        self._from_adam, self._adam_is_loaded = from_adam, False
+        self._from_adam = from_adam
 
     def found(self, path: Path, checkpoint: dict[str, Any]) -> None:
         """`path` is this rank's model file (`torch`), or the directory (`torch_dist`) with its common state."""
         self._path, self._checkpoint, state = path, checkpoint, checkpoint.get("optimizer")
         is_ours = self.left_state_unread = isinstance(state, dict) and KEY in state
         self._other = None if is_ours else self.owned.host.other_muon(checkpoint)
+        rank_files.require_one_save(path, state)
         with failing_together(CheckpointError):
             if path.is_dir():
                 self._files = DataFiles(path)
@@ -76,7 +77,7 @@ class Loading(_Proxy):
 
     def finish(self) -> None:
         if self.adam:
-            if self._adam_is_loaded:  # not if the host took it for a release, which has no state to go on from
+            if self.has_loaded_state:  # not if the host took it for a release, which has no state to go on from
                 self.adam.hand_over()
             self.adam.release()
             self.adam = None
@@ -89,31 +90,22 @@ class Loading(_Proxy):
         if self.adam:
             return self.adam.adam.sharded_state_dict(model_state, *args, **kwargs)
         if self._other:
-            self._header, stored = self._other.sharded(self._files.keys)
+            header, stored = self._other.sharded(self._files.keys)
         else:
-            self._header = read_header(self._checkpoint.get("optimizer"), str(self._path))
-            saved = self._header["parameters"]
-            stored = {key: {name: sharded.state_key(name, key) for name in saved[key]["checksums"]} for key in saved}
+            stored = sharded.stored_keys(header := self._own_header())
         try:
-            return sharded.to_load(self.owned, model_state, stored)
+            return self._optimizer.request_saved(sharded.entries_of(self.owned, model_state), header, stored)
         except sharded.MissingState as error:
             cause = self._other.refusal(str(error)) if self._other else error
             raise CheckpointError(f"{self._path}: {cause}") from None
 
     def load_state_dict(self, state: Any) -> None:
-        self.left_state_unread = False
+        self.left_state_unread, self.has_loaded_state = False, True
         if self.adam:
-            self._adam_is_loaded = True
             self.adam.adam.load_state_dict(state)
             return
-        if sharded.is_sharded(state):
-            state = {**state, KEY: self._header}
-        else:
-            with failing_together(CheckpointError):
-                if self._other:
-                    state = self._other.by_name(self.owned, self._path)
-                else:
-                    state = rank_files.read(self.owned, self._path, read_header(state, str(self._path)))
+        if not sharded.is_sharded(state):
+            state = self._read_torch_format()
         try:
             self._optimizer.load_state_dict(state)
         except sharded.DamagedState as error:
@@ -121,6 +113,20 @@ class Loading(_Proxy):
             raise CheckpointError(f"{error}, so one of these files is damaged or foreign: {files}") from None
         except CheckpointError as error:
             raise CheckpointError(f"{self._path}: {error}") from error
+
+    def _read_torch_format(self) -> dict[str, Any]:
+        with failing_together(CheckpointError):
+            header = self._other.header() if self._other else self._own_header()
+        inheritance.inherit(self._optimizer, header)  # first, since the settings decide what this rank holds
+        with failing_together(CheckpointError):
+            if self._other:
+                return self._other.by_name(self.owned, self._path)
+            return rank_files.read(self.owned, self._path, header)
+
+    def _own_header(self) -> dict[str, Any]:
+        """Before version 3, only the host's arguments beside it have the settings of the scalar rule."""
+        header = read_header(self._checkpoint.get("optimizer"), str(self._path))
+        return {**header, "settings": adam_settings(self._checkpoint.get("args")) | header["settings"]}
 
 
 @contextmanager

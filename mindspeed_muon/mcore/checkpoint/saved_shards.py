@@ -1,15 +1,17 @@
 """One rank's view of a saved state: shards of parameters, by name. Every format is read into this form."""
 
 import re
-import warnings
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, TypedDict
 
-import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_muon.core.agreement import failing_together, gather
 from mindspeed_muon.core.plan.storage import Shard
+from mindspeed_muon.core.rules.adamuon import SECOND_MOMENT
+from mindspeed_muon.core.rules.adamw import EXP_AVG, EXP_AVG_SQ
+from mindspeed_muon.core.rules.muon import MOMENTUM
 from mindspeed_muon.core.state import MASTER
 from mindspeed_muon.mcore.checkpoint.header import (
     KEY,
@@ -17,10 +19,13 @@ from mindspeed_muon.mcore.checkpoint.header import (
     CheckpointError,
     make_header,
     read_header,
-    warn_if_rule_changed,
 )
 from mindspeed_muon.mcore.checkpoint.regrouping import fetch
 from mindspeed_muon.mcore.shards import OwnedShard, RankState
+from mindspeed_muon.notices import notify
+
+# Each pair is one moving average, under a matrix rule's name and under the scalar rule's.
+_TWINS = {MOMENTUM: EXP_AVG, EXP_AVG: MOMENTUM, SECOND_MOMENT: EXP_AVG_SQ, EXP_AVG_SQ: SECOND_MOMENT}
 
 
 class SavedShard(TypedDict):
@@ -46,30 +51,35 @@ def state_dict(owned: RankState) -> dict[str, Any]:
     return {KEY: make_header(owned), "parameters": saved_shards(owned.shards)}
 
 
-def restore(owned: RankState, state: dict[str, Any]) -> None:
-    """Nothing is copied, on any rank, until all of them have found all that they need."""
+def checked_header(state: dict[str, Any]) -> dict[str, Any]:
+    """On all ranks, for a state that `restore` is about to be given."""
     with failing_together(CheckpointError):
         header = read_header(state, "the checkpoint")
         if "index" in header and "parameters" not in state:
             raise CheckpointError("this is only the index of a state in the torch format; load it through the plugin")
         if "parameters" not in state:
             raise CheckpointError("to load a sharded state, ask for it with sharded_state_dict(..., is_loading=True)")
+    return header
+
+
+def restore(owned: RankState, state: dict[str, Any]) -> None:
+    """Nothing is copied, on any rank, until all of them have found all that they need."""
+    with failing_together(CheckpointError):
         here = {shard.record.name: state["parameters"].get(shard.record.name, []) for shard in owned.shards}
         lacking = {s.record.name: s.shard for s in owned.shards if _reach(s, here[s.record.name]) < s.shard.stop}
     # A rank may have been given what another holds now.
     fetched = fetch(owned, state["parameters"], lacking) if any(gather(bool(lacking))) else {}
     with failing_together(CheckpointError):
         found = [_covering(s, [*here[s.record.name], *fetched.get(s.record.name, [])]) for s in owned.shards]
-    fresh = [shard.record.name for shard, saved in zip(owned.shards, found, strict=True) if not _copy(shard, saved)]
-    owned.steps = header["steps"]
-    warn_if_rule_changed(header, owned)
-    names = sorted({name for names in gather(fresh) for name in names})
-    if names and dist.get_rank() == 0:
-        warnings.warn(
-            "these parameters were saved under another update rule, which --muon-include or --muon-exclude can bring "
-            f"back. They keep their master weights and start with fresh state: {', '.join(names)}",
-            stacklevel=2,
-        )
+    fresh = defaultdict(set)
+    for shard, saved in zip(owned.shards, found, strict=True):
+        for name in _copy(shard, saved):
+            fresh[name].add(shard.parameter.placed.name_pattern)
+    owned.steps, owned.gradient_norm = state[KEY]["steps"], state[KEY].get("gradient_norm", 0.0)
+    everyone = gather(fresh)
+    for name in sorted(set().union(*everyone)):
+        weights = sorted(set().union(*(each[name] for each in everyone)))
+        notify(f"their rule has changed, so {name} starts as fresh state for {', '.join(weights)}")
 
 
 def masters_from_weights(owned: RankState, checkpoint: dict[str, Any]) -> None:
@@ -99,21 +109,25 @@ def _reach(owned: OwnedShard, saved: list[SavedShard]) -> int:
     return reached
 
 
-def _copy(owned: OwnedShard, saved: list[SavedShard]) -> bool:
-    """Returns whether the saved state was of the kind that the parameter's rule keeps."""
+def _copy(owned: OwnedShard, saved: list[SavedShard]) -> list[str]:
+    """Returns the names of the moments for which nothing that was saved applies."""
     names, targets = saved[0]["tensors"].keys(), owned.to_save()
-    same_rule = names | {MASTER} == targets.keys()
+    sources = {name: source for name in targets for source in (_TWINS.get(name), name) if source in names}
+    if EXP_AVG_SQ in targets.keys() - sources.keys():  # alone, AdamW's first moment would give huge steps
+        sources.pop(EXP_AVG, None)
     for name, target in targets.items():
-        if name == MASTER and name not in names:
+        if name in sources:
+            copy_saved(saved, sources[name], target, owned.shard)
+        elif name == MASTER:
             owned.state().reset_master()
             continue
-        if name != MASTER and not same_rule:
-            target.zero_()
+        elif name == SECOND_MOMENT and MOMENTUM in sources:  # the least that it can be, beside that momentum
+            target.copy_(targets[MOMENTUM].square())
         else:
-            copy_saved(saved, name, target, owned.shard)
+            target.zero_()
         owned.load(name, target)
-    owned.steps = saved[0]["steps"] if same_rule else 0
-    return same_rule
+    owned.steps = saved[0]["steps"] if sources.keys() - {MASTER} else 0
+    return [name for name in targets if name not in sources and name != MASTER]
 
 
 def copy_saved(saved: list[SavedShard], name: str, target: Tensor, shard: Shard) -> None:

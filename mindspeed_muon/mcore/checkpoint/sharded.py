@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from types import SimpleNamespace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,8 @@ from mindspeed_muon.mcore.checkpoint.saved_shards import SavedShard, copy_saved,
 from mindspeed_muon.mcore.routing import ModelParameter
 from mindspeed_muon.mcore.shards import OwnedShard, RankState
 
+LOADED = "loaded"  # the key of a `Request`
+Stored = Mapping[str, Mapping[str, str]]  # for each key of the model, the checkpoint's key of each kind of state
 Sums = dict[tuple[str, str], list[int]]  # checksums, by the model's key and the name of the state
 
 
@@ -56,6 +58,11 @@ class _Placed(NamedTuple):
         entry = self.entries[0].sharded
         return list(entry.global_shape) if getattr(entry, "allow_shape_mismatch", False) else None
 
+    @property
+    def layer(self) -> str:
+        """Tells apart the weights that share a key."""
+        return self.owned.parameter.placed.global_name
+
     def part(self, entry: Entry, tensor: Tensor) -> Tensor:
         return tensor.view(-1).narrow(0, entry.start - self.owned.shard.start, entry.size)
 
@@ -73,15 +80,34 @@ class _Placed(NamedTuple):
         return torch.zeros(self.owned.shard.size, dtype=torch.float32, device="cpu")
 
 
+@dataclass
+class Request:
+    """Goes through a load beside the tensors that were asked for, and says what they are."""
+
+    optimizer: Any
+    entries: ModelEntries
+    placed: list[_Placed]
+    header: dict[str, Any] | None  # the checkpoint's, if it was known beforehand
+
+
+def entries_of(owned: RankState, model_state: Any) -> ModelEntries:
+    return ModelEntries(model_state, [parameter.tensor for parameter in (*owned.trainable, *owned.frozen)])
+
+
+def stored_keys(header: dict[str, Any], prefix: str = "") -> Stored:
+    saved = header["parameters"]
+    return {key: {name: prefix + state_key(name, key) for name in saved[key]["checksums"]} for key in saved}
+
+
 def state_key(name: str, model_key: str) -> str:
     return f"optimizer.state.{name}.{model_key}"
 
 
 def to_save(owned: RankState, model_state: Any) -> dict[str, Any]:
     owned.host.prepare_sharded_save()
-    placed, header = _place(owned, model_state, saving=True), make_header(owned)
+    placed, header = _place(owned, entries_of(owned, model_state), saving=True), make_header(owned)
     names = _names_by_key(placed)
-    shards, described = {}, {}
+    shards, shapes, layers = {}, {}, {}
     sums: Sums = defaultdict(list)
     for each in filter(lambda each: each.is_main, placed):
         tensors, keys = each.owned.to_save(), {name: state_key(name, each.key) for name in names[each.key]}
@@ -92,24 +118,39 @@ def to_save(owned: RankState, model_state: Any) -> dict[str, Any]:
             sums[each.key, name] += [
                 entry.checksum(header["version"], each.part(entry, tensor)) for entry in each.entries
             ]
-        described[each.key, each.owned.steps] = {"steps": each.owned.steps, "shape": each.variable_shape}
-    # Frozen layers stand at step 0, so the highest count under a key is that of the layers in training.
-    merged = {key: value for described in gather(described) for key, value in described.items()}
-    catalog: dict[str, Any] = {key: {**merged[key, steps], "checksums": {}} for key, steps in sorted(merged)}
+        shapes[each.key] = each.variable_shape
+        layers[each.key, each.layer] = {"steps": each.owned.steps, "is_matrix": bool(each.owned.record.blocks)}
+    catalog = _catalog(shapes, layers)
     for (key, name), total in sorted(_totals(header["version"], sums).items()):
         catalog[key]["checksums"][name] = total
     return {KEY: {**header, "parameters": catalog}, **({"shards": shards} if shards else {})}
 
 
+def _catalog(shapes: dict[str, Any], layers: dict[tuple[str, str], dict[str, Any]]) -> dict[str, Any]:
+    """Over all ranks. Layers that share a key are listed if they differ in their rule or their count of steps."""
+    by_key: dict[str, dict[str, Any]] = defaultdict(dict)
+    for its_shapes, its_layers in gather((shapes, layers)):
+        shapes = shapes | its_shapes
+        for (key, layer), described in its_layers.items():
+            by_key[key][layer] = described
+    catalog = {}
+    for key, members in sorted(by_key.items()):
+        first, steps = next(iter(members.values())), max(each["steps"] for each in members.values())
+        differing = members if any(each != first for each in members.values()) else {}
+        catalog[key] = {"steps": steps, "shape": shapes[key], "checksums": {}, "layers": differing}
+    return catalog
+
+
 def to_load(
-    owned: RankState, model_state: Any, stored: Mapping[str, Mapping[str, str]] | None = None
+    optimizer: Any, entries: ModelEntries, header: dict[str, Any] | None = None, stored: Stored | None = None
 ) -> dict[str, Any]:
-    """`stored` gives, for each key of the model, the checkpoint's key of each kind of state, where that is known."""
-    shards, placed = {}, _place(owned, model_state, saving=False)
+    """Without the checkpoint's `header` and `stored` keys, it asks for the state that the optimizer has."""
+    shards, placed = {}, _place(optimizer.owned, entries, saving=False)
     if stored is None:
         stored = {key: {name: state_key(name, key) for name in names} for key, names in _names_by_key(placed).items()}
-    for missing in filter(None, gather(next((each.key for each in placed if each.key not in stored), None))):
-        raise MissingState(missing)
+    for missing in gather(next((each.key for each in placed if each.key not in stored), None)):
+        if missing:
+            raise MissingState(missing)
     for each in placed:
         tensors = each.owned.to_save()
         if not each.owned.has_own_master:  # the model's own entry is loaded into that memory
@@ -117,26 +158,27 @@ def to_load(
         targets = {name: tensors[name] if name in tensors else each.spare() for name in stored[each.key]}
         shards[each.owned.record.name] = each.holding(targets, stored[each.key])
     return {
-        "loaded": LocalNonpersistentObject(SimpleNamespace(placed=placed)),
+        LOADED: LocalNonpersistentObject(Request(optimizer, entries, placed, header)),
         **({"shards": shards} if shards else {}),
     }
 
 
 def is_sharded(state: object) -> bool:
-    return isinstance(state, dict) and "loaded" in state
+    return isinstance(state, dict) and isinstance(getattr(found := state.get(LOADED), "obj", found), Request)
 
 
 def by_name(state: dict[str, Any]) -> dict[str, Any]:
     """Check what was loaded against the saved checksums, and name it as `saved_shards.restore` wants it."""
-    header = read_header(state, "the checkpoint")
+    header = state[LOADED].header or read_header(state, "the checkpoint")
     parameters, sums = defaultdict(list), defaultdict(list)
-    for each in state["loaded"].placed:
+    for each in state[LOADED].placed:
         record, saved = each.owned.record, header["parameters"][each.key]
+        layer = saved.get("layers", {}).get(each.layer, saved)
         for entry in each.entries:
             tensors, stop = state["shards"][record.name][str(entry.start)], entry.start + entry.size
-            own = _without_filling(tensors, bool(record.blocks))
+            own = _without_filling(tensors, layer.get("is_matrix"), bool(record.blocks))
             parameters[record.name].append(
-                SavedShard(shape=list(record.shape), start=entry.start, stop=stop, steps=saved["steps"], tensors=own)
+                SavedShard(shape=list(record.shape), start=entry.start, stop=stop, steps=layer["steps"], tensors=own)
             )
             # A vocabulary that is padded differently has other rows, and so another sum.
             if each.is_main and saved["checksums"] and saved["shape"] == each.variable_shape:
@@ -148,13 +190,13 @@ def by_name(state: dict[str, Any]) -> dict[str, Any]:
     return {KEY: header, "parameters": parameters}
 
 
-def _without_filling(tensors: dict[str, Tensor], is_matrix: bool) -> dict[str, Tensor]:
+def _without_filling(tensors: dict[str, Tensor], was_matrix: bool | None, is_matrix: bool) -> dict[str, Tensor]:
     """Under a key that has the state of both rules, the rule that this layer did not follow is all zeros."""
     if MOMENTUM not in tensors or EXP_AVG not in tensors:
         return tensors
-    if tensors[MOMENTUM].any() or tensors[EXP_AVG].any():
-        is_matrix = bool(tensors[MOMENTUM].any())
-    return {name: data for name, data in tensors.items() if name == MASTER or name.startswith(EXP_AVG) != is_matrix}
+    if was_matrix is None:  # before version 3, only those zeros tell
+        was_matrix = bool(tensors[MOMENTUM].any()) or (is_matrix and not tensors[EXP_AVG].any())
+    return {name: data for name, data in tensors.items() if name == MASTER or name.startswith(EXP_AVG) != was_matrix}
 
 
 def _names_by_key(placed: list[_Placed]) -> dict[str, list[str]]:
@@ -165,8 +207,8 @@ def _names_by_key(placed: list[_Placed]) -> dict[str, list[str]]:
     return names
 
 
-def _place(owned: RankState, model_state: Any, saving: bool) -> list[_Placed]:
-    entries, placed = ModelEntries(model_state), []
+def _place(owned: RankState, entries: ModelEntries, saving: bool) -> list[_Placed]:
+    placed = []
     storage = writers(owned) if owned.config.is_sliced else None
     shards = owned.shards if storage is None else _as_written(owned, storage, saving)
     with failing_together(CheckpointError):

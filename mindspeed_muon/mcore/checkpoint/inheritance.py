@@ -1,0 +1,117 @@
+"""A resume keeps its update: a setting that shapes it comes from the checkpoint, unless the user has given it."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+from mindspeed_muon.config import (
+    ADAM_DEFAULTS,
+    ADAMW_RMS,
+    UPDATE_SETTINGS,
+    MuonConfig,
+    adjusted,
+    as_typed,
+    conflicts,
+    flag,
+)
+from mindspeed_muon.core.agreement import gather
+from mindspeed_muon.core.orthogonalize.coefficients import usual_steps
+from mindspeed_muon.core.rules.muon import MOMENTUM
+from mindspeed_muon.mcore.checkpoint.header import CheckpointError, settings_of
+from mindspeed_muon.mcore.shards import RankState
+from mindspeed_muon.notices import notify
+
+if TYPE_CHECKING:
+    from mindspeed_muon.mcore.optimizer import MuonOptimizer
+
+_DEFAULTS = {name: getattr(MuonConfig, name) for name in UPDATE_SETTINGS}
+_ASKED_FOR = ("declared", flag("include"), flag("exclude"))  # the reasons for a rule that are not the router's own
+
+
+def inherit(optimizer: "MuonOptimizer", header: Mapping[str, Any]) -> None:
+    """On all ranks, before the state is read: build the optimizer again if the checkpoint's settings differ."""
+    owned, saved = optimizer.owned, _saved_settings(header)
+    values = _inherited_values(owned, saved)
+    uses_adam = values["scalar_optimizer"] == "adam"
+    adam = {name: saved[name] for name in optimizer.untyped_adam_settings if name in saved and uses_adam}
+    words = [as_typed(name, (values | adam)[name]) for name in _differing(values | adam, settings_of(owned))]
+    kept_rules = owned.kept_rules | header.get("kept_rules", {})
+    if not words and kept_rules == owned.kept_rules:
+        return
+    host_settings: Any = vars(optimizer.config)
+    host_settings.update(adam)
+    try:
+        optimizer.rebuild(adjusted(owned.config, **values), kept_rules)
+    except ValueError as error:
+        host_settings.update(owned.adam)
+        raise CheckpointError(
+            f"the checkpoint was saved with {' '.join(words)}, which a resume keeps unless it is given other values, "
+            f"such as a flag's --muon-no- or --no- form. Here: {error}"
+        ) from error
+    if words:
+        notify(f"from the checkpoint: {' '.join(words)}")
+
+
+def keep_saved_rules(optimizer: "MuonOptimizer", header: Mapping[str, Any], parameters: Mapping[str, Any]) -> None:
+    """On all ranks, once the state is read. Another release, or another Muon, may have given a weight another rule.
+
+    It keeps that one, unless a flag or a declaration asks for the change.
+    """
+    owned, saved, found = optimizer.owned, _saved_settings(header), {}
+    for parameter in owned.trainable:
+        name, shards = parameter.placed.global_name, parameters.get(parameter.record.name)
+        was_named = any(fnmatchcase(name, pattern) for pattern in (*saved["include"], *saved["exclude"]))
+        if shards and parameter.reason not in _ASKED_FOR and not was_named:
+            was_matrix = MOMENTUM in shards[0]["tensors"]
+            if was_matrix != bool(parameter.record.blocks):
+                found[name] = was_matrix
+    if kept := {name: was_matrix for each in gather(found) for name, was_matrix in each.items()}:
+        optimizer.rebuild(owned.config, owned.kept_rules | kept)
+        notify(f"these keep the rule that they were saved under, unlike in a new run: {' '.join(sorted(kept))}")
+
+
+def tell_changes(owned: RankState, header: Mapping[str, Any]) -> None:
+    saved, current = _saved_settings(header), settings_of(owned)
+    names = [name for name in _differing(saved, current) if name != "tp_mode"]
+    changes = [f"{as_typed(name, current[name])} in place of {as_typed(name, saved[name])}" for name in names]
+    if _shards(saved) != _shards(current):
+        changes.append(f"--muon-tp-mode {_describe_tp(current)} in place of {_describe_tp(saved)}")
+    if changes:
+        notify(f"this resume changes the update rule: {'; '.join(changes)}")
+
+
+def _saved_settings(header: Mapping[str, Any]) -> dict[str, Any]:
+    """As this release would spell them. A setting that the writer did not have yet stood at its default."""
+    saved: dict[str, Any] = _DEFAULTS | header["settings"]
+    if saved["match_adamw_rms"] and saved["extra_scale_factor"] != 1:  # versions 1 and 2 multiplied the two
+        saved.update(match_adamw_rms=False, extra_scale_factor=saved["extra_scale_factor"] * ADAMW_RMS)
+    return saved
+
+
+def _inherited_values(owned: RankState, saved: Mapping[str, Any]) -> dict[str, Any]:
+    own = owned.config
+    given = {name: getattr(own, name) for name in UPDATE_SETTINGS if name in own.given}
+    values = {name: saved[name] for name in UPDATE_SETTINGS} | given
+    if values["coefficient_type"] != saved["coefficient_type"] and "num_ns_steps" not in given:
+        values["num_ns_steps"] = usual_steps(values["coefficient_type"])
+    if "tp_mode" not in given and _shards(saved) == (1, 1) != _shards(settings_of(owned) | values):
+        values["tp_mode"] = "duplicated"  # `blockwise` was saved without TP, where it took whole matrices
+    for name, cause, _ in list(conflicts(vars(own) | values)):
+        if name not in given:
+            values[name] = _DEFAULTS[name]
+        elif cause == "match_adamw_rms":  # a scale that is given takes the place of the saved one
+            values[cause] = False
+    return values
+
+
+def _differing(some: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    return [name for name in (*UPDATE_SETTINGS, *ADAM_DEFAULTS) if name in some and some[name] != current[name]]
+
+
+def _shards(settings: Mapping[str, Any]) -> tuple[int, int]:
+    """Into how many pieces a dense and an expert matrix are cut before they are orthogonalised."""
+    return (settings["tp_size"], settings["expert_tp_size"]) if settings["tp_mode"] == "blockwise" else (1, 1)
+
+
+def _describe_tp(settings: Mapping[str, Any]) -> str:
+    return f"{settings['tp_mode']} at TP={settings['tp_size']} and expert-TP={settings['expert_tp_size']}"
