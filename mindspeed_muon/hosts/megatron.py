@@ -19,6 +19,7 @@ from mindspeed_muon.core.device import setting
 from mindspeed_muon.hosts import releases, settings, sharded_loads, tracker
 from mindspeed_muon.hosts.adam import HostAdamW
 from mindspeed_muon.hosts.callers_groups import asked_of_parameters
+from mindspeed_muon.hosts.compiled_code import functions_of
 from mindspeed_muon.hosts.other_muons import MegatronsMuon, MindSpeedsMuon
 from mindspeed_muon.hosts.refusals import refuse_unsupported
 from mindspeed_muon.mcore.build import build
@@ -207,7 +208,8 @@ class Megatron:
     @property
     def _reads_run_config(self) -> bool:
         """Whether the host's save and load take their options from config objects, and not from the arguments."""
-        return hasattr(importlib.import_module(self.checkpointing), "get_run_config")
+        functions = functions_of(importlib.import_module(self.checkpointing))
+        return any(code.co_name == "save_checkpoint" and "save_optim" in code.co_names for code in functions)
 
     def checkpoint_options(self) -> Any:
         """What the host's save and load read `save`, `load`, `async_save`, `ckpt_format` and `ckpt_step` from."""

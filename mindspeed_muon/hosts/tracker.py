@@ -1,10 +1,10 @@
 """Making the host replace its tracker files in one step, whichever function it opens them with."""
 
 import shutil
-from collections.abc import Iterator
 from types import CodeType, SimpleNamespace
 from typing import Any
 
+from mindspeed_muon.hosts.compiled_code import functions_of
 from mindspeed_muon.mcore.checkpoint import directory
 from mindspeed_muon.mcore.checkpoint.header import CheckpointError
 
@@ -13,7 +13,7 @@ _OPENERS = {"open", "open_file"}
 
 def protect(module: Any) -> None:
     """For the module that holds a host's save. It lasts, since an asynchronous save writes the tracker late."""
-    writers = (code for code in _nested(module.__loader__.get_code(module.__name__)) if _writes_tracker(code))
+    writers = (code for code in functions_of(module) if _writes_tracker(code))
     if not any(_OPENERS & set(code.co_names) for code in writers):
         raise CheckpointError(
             f"{module.__name__} writes {directory.TRACKER} in a way that mindspeed_muon does not know, so a kill in "
@@ -30,9 +30,3 @@ def protect(module: Any) -> None:
 
 def _writes_tracker(code: CodeType) -> bool:
     return "tracker_filename" in (*code.co_freevars, *code.co_varnames) and "w" in code.co_consts
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from (constant, *_nested(constant))

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from tests.host.launching import OURS, OVERLAP
+from tests.host.launching import HAS_BUILT_IN_MUON, OURS, OVERLAP
 from tests.host.llm_launching import (
     GROUPED,
     MLA,
@@ -63,9 +63,20 @@ def test_a_step_on_slices_is_the_step_on_whole_parameters(tmp_path, script):
         ("tune_qwen3_8b_4K_lora_ptd", "sharded_state_dict"),
     ],
 )
-def test_the_host_itself_cannot_save_dense_first_layers_or_adapters_in_torch_dist(tmp_path, script, error):
-    log = launch(1, f"{example(script, 'swap-optimizer')} --ckpt-format torch_dist --save {tmp_path}", set_up="")
-    assert log.status != 0 and error in log.text, log.text[-2000:]
+def test_what_the_host_cannot_save_in_torch_dist_is_refused_before_the_first_step(tmp_path, script, error):
+    flags = f"{example(script, 'swap-optimizer')} --ckpt-format torch_dist --save {tmp_path}"
+    theirs, ours = launch(1, flags, set_up=""), launch(1, f"{flags} {MUON}")
+    assert theirs.status != 0 and theirs.losses and error in theirs.text, theirs.text[-2000:]
+    assert ours.status != 0 and not ours.losses and "use --ckpt-format torch" in ours.text, ours.text[-2000:]
+
+
+def test_a_layer_wise_checkpoint_of_the_hosts_own_muon_is_known_to_have_no_state(tmp_path):
+    flags = f"{GROUPED} {MUON} --bf16 --use-distributed-optimizer"
+    if not HAS_BUILT_IN_MUON:
+        pytest.skip("this MindSpeed has no Muon of its own")
+    train(2, f"{flags} --save {tmp_path} --exit-interval 2", set_up="")
+    log = launch(2, f"{flags} --load {tmp_path}")
+    assert log.status != 0 and "its state was never saved" in log.text, log.text[-2000:]
 
 
 @pytest.mark.parametrize("script", ["pretrain_deepseek3_671b_4k_A3_ptd", "pretrain_qwen3_30b_a3b_4K_ptd"])

@@ -53,18 +53,17 @@ def test_a_run_goes_on_from_mindspeeds_fp32_checkpoint(tmp_path, writers, reader
 
 
 @pytest.mark.parametrize("form", ["torch", "torch_dist"])
-def test_a_position_embedding_keeps_its_master_and_starts_afresh(tmp_path, form):
+def test_a_position_embedding_stays_under_muon_as_it_was_saved(tmp_path, form):
     model = f"{MUON} --bf16 --ckpt-format {form} {LAYER_WISE}"
     theirs = pretrain(2, f"{model} --save {tmp_path}", THEIRS)
     ours = pretrain(4, f"{model} {resuming(tmp_path)}")
-    assert "start with fresh state: embedding.position_embeddings.weight\n" in ours.text
-    assert ours.losses == pytest.approx(theirs.losses[3:], abs=0.01, rel=0)
+    assert "unlike in a new run: embedding.position_embeddings.weight\n" in ours.text
+    assert ours.losses == pytest.approx(theirs.losses[3:], abs=2e-3, rel=0)
     convert = f"--ckpt-convert-format torch --ckpt-convert-save {tmp_path}/ours"
     assert launch(1, f"{model} {resuming(tmp_path)} {convert}").status == 0
     saved = torch.load(tmp_path / "ours/torch/iter_0000003/mp_rank_00/muon_rank_00000.pt", weights_only=True)[
         "parameters"
     ]
-    steps = {name: piece["steps"] for name, (piece,) in saved.items()}
-    assert (steps.pop("embedding.position_embeddings.weight"), set(steps.values())) == (0, {3})
-    master = saved["embedding.position_embeddings.weight"][0]["tensors"]["fp32_param"]
-    assert not torch.equal(master, master.bfloat16().float())
+    assert {piece["steps"] for (piece,) in saved.values()} == {3}
+    state = saved["embedding.position_embeddings.weight"][0]["tensors"]
+    assert state["momentum_buffer"].any() and not state["fp32_param"].equal(state["fp32_param"].bfloat16().float())

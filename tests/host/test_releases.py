@@ -24,6 +24,7 @@ from tests.host.launching import (
     release_of,
     start,
 )
+from tests.support.pool import ROOT
 from tests.support.released import PRETRAINED, RELEASED, expected_log
 
 HOSTS = [pytest.param((path, OURS), id=f"0.{release_of(path)}") for path in filter(None, [MEGATRON_LM, *RELEASES])]
@@ -91,11 +92,106 @@ def test_a_run_that_is_killed_in_a_save_resumes_and_ends_as_on_every_release(run
         assert resumed.values(label)[:repeated] == killed.values(label)[-repeated:]
 
 
+def test_the_readmes_run_is_killed_and_resumes_exactly_without_its_flags(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONWARNINGS", "ignore")
+    (readme,) = re.findall(r'MUON_FLAGS="(.*)"', (ROOT / "README.md").read_text())
+    model = f"{SWITCHING} --tensor-model-parallel-size 2 --swiglu --save {tmp_path}/runs --save-interval 3"
+    killed = run(f"{model} {readme}", after=KILL)
+    assert killed.status != 0 and len(killed.losses) == 6, killed.text[-4000:]
+    resumed = run(f"{model} --load {tmp_path}/runs --optimizer muon --use-distributed-optimizer")
+    assert resumed.status == 0 and "from the checkpoint: --muon-variant normuon" in resumed.text, resumed.text[-4000:]
+    assert resumed.losses[-1] == killed.losses[-1]
+    for label in ("grad norm", "params norm"):
+        assert resumed.values(label) == killed.values(label)[3:]
+
+
+# As a user does for a converter, which reads the checkpoint that the tracker names.
+POINT_BACK = """
+import pathlib, torch
+from mindspeed_muon.mcore.optimizer import MuonOptimizer
+def step(self, real=MuonOptimizer.step):
+    if self.owned.steps == 2 and torch.distributed.get_rank() == 0:
+        pathlib.Path("{}/latest_checkpointed_iteration.txt").write_text("1")
+    return real(self)
+MuonOptimizer.step = step
+"""
+
+
+def test_a_run_goes_on_when_its_tracker_is_pointed_at_an_older_checkpoint(run, tmp_path):
+    flags = f"{PRETRAINED['ep']} --save {tmp_path}/runs --save-interval 1 --train-iters 3"
+    log = run(flags, ranks=2, after=POINT_BACK.format(tmp_path / "runs"))
+    assert log.status == 0, log.text[-4000:]
+    assert (tmp_path / "runs/latest_checkpointed_iteration.txt").read_text() == "3"
+
+
+CANNOT_BE_SAVED = """
+from megatron.core.models.gpt import GPTModel
+def sharded_state_dict(self, *args, real=GPTModel.sharded_state_dict, **kwargs):
+    return {name: entry for name, entry in real(self, *args, **kwargs).items() if "final_layernorm" not in name}
+GPTModel.sharded_state_dict = sharded_state_dict
+"""
+
+
+def test_a_model_that_could_not_be_saved_stops_before_its_first_step(run, tmp_path):
+    log = run(f"{PRETRAINED['tp']} --save {tmp_path}/runs --save-interval 5", after=CANNOT_BE_SAVED)
+    assert log.status != 0 and not log.losses, log.text[-4000:]
+    assert re.search("CheckpointError: .*final_layernorm.*use --ckpt-format torch", log.text), log.text[-4000:]
+
+
+@pytest.mark.parametrize("typed", ["", "--muon-tp-mode blockwise"])
+def test_the_tp_mode_is_the_typed_one_or_else_that_of_the_hosts_own_muon(run, typed):
+    if run.release < 21:
+        pytest.skip("earlier releases have the feature gate's default")
+    log = run(f"{PRETRAINED['tp'].replace('--muon-tp-mode duplicated', typed)} --train-iters 1")
+    assert f"{'blockwise' if typed else 'duplicated'} over TP=2" in log.text, log.text[-4000:]
+
+
+OWN_CONFIG = """
+from megatron.core.optimizer import OptimizerConfig
+from megatron.training import training
+def setup(*args, real=training.setup_model_and_optimizer, **kwargs):
+    factory = training.get_megatron_optimizer
+    own = OptimizerConfig(optimizer="muon", lr=0.01)
+    training.get_megatron_optimizer = lambda _, *rest, **named: factory(own, *rest, **named)
+    return real(*args, **kwargs)
+training.setup_model_and_optimizer = setup
+"""
+
+
+def test_a_typed_flag_wins_over_the_untouched_default_of_a_scripts_own_config(run):
+    if run.release < 21:
+        pytest.skip("on earlier releases the config's default is the feature gate's")
+    flags = f"{PRETRAINED['tp'].replace('--bf16', '')} --muon-tp-mode blockwise --train-iters 1"
+    log = run(flags, after=OWN_CONFIG)
+    assert "blockwise over TP=2" in log.text, log.text[-4000:]
+
+
+ROUTERS_STEP = """
+from mindspeed_muon.mcore.optimizer import MuonOptimizer
+def step(self, real=MuonOptimizer.step):
+    (router,) = (weight for name, weight in self.model_chunks[0].named_parameters() if "router" in name)
+    before, result = router.detach().clone(), real(self)
+    print(f"router moved: {(router.detach() - before).abs().median().item()} ", flush=True)
+    return result
+MuonOptimizer.step = step
+"""
+
+
+def test_under_mup_an_excluded_router_takes_the_rate_of_adams_hidden_weights(run):
+    if run.release < 17:
+        pytest.skip("Megatron has muP from 0.17")
+    flags = f"{PRETRAINED['ep']} --expert-model-parallel-size 1 --use-mup --mup-base-hidden-size 2 --train-iters 1"
+    log = run(f"{flags} --lr 4e-3 --weight-decay 0 --muon-exclude *.router.weight", ranks=1, after=ROUTERS_STEP)
+    # AdamW's first step is its rate.
+    assert log.values("router moved") == [pytest.approx(1e-3, rel=0.01)], log.text[-4000:]
+
+
 @pytest.mark.parametrize("form", ["torch", "torch_dist"])
 @pytest.mark.parametrize("name", PRETRAINED)
 def test_a_released_checkpoint_from_0_12_goes_on_as_its_run_did(run, tmp_path, name, form):
     source = shutil.copytree(RELEASED / f"v1/pretrain_gpt/{name}-{form}", tmp_path / "runs")
-    log = run(f"{PRETRAINED[name]} --ckpt-format {form} --load {source} --no-load-rng")
+    flags = re.sub(r"--muon-(variant|tp-mode) \w+", "", PRETRAINED[name])  # the checkpoint has them
+    log = run(f"{flags} --ckpt-format {form} --load {source} --no-load-rng")
     assert_ends_as(log, expected_log("v1", name), tolerance(name))
     assert len(log.losses) == 3 and "fresh state" not in log.text
 
@@ -193,6 +289,21 @@ def test_with_every_matrix_excluded_a_run_from_adam_is_adams_own(run, tmp_path, 
     assert ours.values("learning rate") == adam.values("learning rate")[3:]
 
 
+def test_a_switch_from_adam_with_a_mistyped_load_is_refused(run, tmp_path):
+    log = run(f"{SWITCHING} --optimizer muon --muon-from-adam --load {tmp_path}/adma", ranks=1)
+    assert log.status != 0 and not log.losses and f"--load {tmp_path}/adma has no checkpoint" in log.text
+
+
+@needs_megatron
+@pytest.mark.parametrize("form", ["distributed, torch_dist", "replicated, torch"])
+def test_an_fp16_job_goes_on_in_bf16(run, tmp_path, form):
+    flags = f"{SWITCHING.replace('--bf16', '')} {FROM_ADAM[form]} --save {tmp_path}/run --load {tmp_path}/run"
+    whole = run(f"{flags} --fp16 --loss-scale 128 --save {tmp_path}/whole")
+    assert run(f"{flags} --fp16 --loss-scale 128 --exit-interval 3").status == 0
+    ours = run(f"{flags} --bf16 --optimizer muon --muon-from-adam --muon-exclude *")
+    assert_ends_as(ours, {name: whole.values(name) for name in ("lm loss", "params norm")}, 2e-2)
+
+
 @needs_megatron
 @pytest.mark.parametrize("form", ["torch", "torch_dist"])
 def test_to_muon_at_another_size_and_back_with_the_flags_left_in_the_script(run, tmp_path, form):
@@ -202,7 +313,10 @@ def test_to_muon_at_another_size_and_back_with_the_flags_left_in_the_script(run,
     logs = [run(flags)]
     refused = run(f"{flags} --optimizer muon")
     assert refused.status != 0 and "add --muon-from-adam" in refused.text, refused.text[-2000:]
-    logs += [run(f"{flags} {muon}", ranks=1), run(f"{flags} {muon}"), run(f"{flags} --muon-to-adam")]
+    logs += [run(f"{flags} {muon}", ranks=1), run(f"{flags} {muon}")]
+    refused = run(flags)
+    assert refused.status != 0 and "add --muon-to-adam" in refused.text, refused.text[-2000:]
+    logs.append(run(f"{flags} --muon-to-adam"))
     assert all(log.status == 0 for log in logs), [log.text[-2000:] for log in logs if log.status]
     assert "Adam goes on from Muon's checkpoint" in logs[-1].text
     again = run(f"{flags} --muon-to-adam --train-iters 9 --override-opt_param-scheduler")

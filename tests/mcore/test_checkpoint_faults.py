@@ -16,11 +16,10 @@ import torch.distributed as dist
 from mindspeed_muon.cli.train import checkpoints
 from mindspeed_muon.mcore.checkpoint.directory import TRACKER, AtomicText
 from mindspeed_muon.mcore.checkpoint.header import CheckpointError
-from tests.mcore.test_checkpoints import FORMATS, saving
 from tests.support import runs
 from tests.support.ascend import load_of_torch_npu_7
 from tests.support.pool import RankFailure
-from tests.support.runs import LAYER_WISE, run, tp
+from tests.support.runs import FORMATS, LAYER_WISE, run, saving, tp
 
 FLAGS = f"--bf16 --num-layers 1 {LAYER_WISE}"
 
@@ -79,6 +78,16 @@ def test_the_same_file_of_another_run_is_found_out(ranks, originals, tmp_path, f
     path = copy_of(originals, form, tmp_path) / name
     shutil.copy(originals[form][2] / "iter_0000001" / name, path)
     assert_refused(ranks, f"{FLAGS} --load {tmp_path}", path)
+
+
+@pytest.mark.parametrize("files", ["*", "model_optim_rng.pt"])
+def test_a_model_shard_of_another_run_is_found_out(ranks, tmp_path, files):
+    flags = f"{FLAGS} {tp(2)}"
+    for seed in (1, 2):
+        run(ranks, 2, f"{flags} {saving(tmp_path / str(seed), 'torch', 1)} --seed {seed}", 1)
+    for path in (tmp_path / "2/iter_0000001/mp_rank_01").glob(files):
+        shutil.copy(path, tmp_path / "1/iter_0000001/mp_rank_01")
+    assert_refused(ranks, f"{flags} --load {tmp_path / '1'}", "mp_rank_01")
 
 
 def test_two_files_that_change_places_are_found_out(ranks, tmp_path):

@@ -1,6 +1,5 @@
 """Resuming, at the same layout and at others."""
 
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -21,15 +20,10 @@ from megatron.core.dist_checkpointing.strategies.fully_parallel import (
 from mindspeed_muon.cli.train import checkpoints
 from tests.mcore.test_layouts import SHARED, SP, freeze, only_one_matrix
 from tests.support import formulas, runs
-from tests.support.runs import GROUPED, LAYER_WISE, LLAMA, MOE, OVERLAP, ep, pp, run, sync, tp
+from tests.support.runs import FORMATS, GROUPED, LAYER_WISE, LLAMA, MOE, OVERLAP, ep, pp, run, saving, sync, tp
 
-FORMATS = ["torch", "torch_dist"]
 LION = "--muon-scalar-optimizer lion"
 WARM_UP = "--lr-warmup-iters 5"
-
-
-def saving(directory, form, interval=3):
-    return f"--save {directory} --ckpt-format {form} --save-interval {interval}"
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -182,35 +176,11 @@ def test_without_the_state_masters_follow_the_loaded_weights(ranks, saved, form,
     assert not any(state.any() for name in ("momentum_buffer", "exp_avg") for state in loaded.tensors[name].values())
 
 
-def _warnings_of_a_load(flags):
-    trainer = runs.make_trainer(flags)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        checkpoints.load(trainer)
-    return " ".join(str(warning.message) for warning in caught if "update rule" in str(warning.message))
-
-
-@pytest.mark.parametrize(
-    ("written", "flags", "warning"),
-    [
-        (tp(2, "blockwise"), "", "was blockwise at TP=2, expert-TP=2 and is now blockwise at TP=1"),
-        (tp(2, "blockwise"), tp(2), "is now duplicated"),
-        (tp(2), f"{tp(2)} --muon-no-split-qkv", "--muon-no-split-qkv"),
-        (tp(2), LION, "start with fresh state: decoder.final_layernorm.bias"),
-        (tp(2), f"{LAYER_WISE} --muon-ns-algorithm gram", None),
-        (tp(2), tp(2, "distributed"), None),
-    ],
-)
-def test_a_resume_that_changes_the_rule_says_so_once(ranks, saved, written, flags, warning):
-    first, second = ranks(2, _warnings_of_a_load, f"{flags} --load {saved(2, written, 'torch_dist')[0]}")
-    assert (warning in first if warning else not first) and not second
-
-
 @pytest.mark.parametrize("form", FORMATS)
 def test_state_that_starts_afresh_gets_adams_bias_correction_from_step_one(ranks, tmp_path, form):
     flags = f"{LAYER_WISE} --clip-grad 0 --save {tmp_path} --load {tmp_path} --ckpt-format {form} --save-interval 1"
     start = run(ranks, 2, f"{flags} {LION}", 2, runs.gradient).weights
-    run(ranks, 2, flags, 1, runs.gradient)
+    run(ranks, 2, f"{flags} --muon-scalar-optimizer adam", 1, runs.gradient)
     key = "embedding.position_embeddings.weight"
     gradients = [runs.gradient(key, start[key].shape, step) for step in (2, 3)]
     expected = formulas.adamw(start[key], gradients, runs.LR, runs.WD)

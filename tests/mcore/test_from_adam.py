@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from mindspeed_muon.cli.train import arguments, checkpoints
-from tests.mcore.test_checkpoints import FORMATS, WARM_UP, saving
+from mindspeed_muon.mcore.checkpoint.header import CheckpointError
 from tests.support import formulas, runs
-from tests.support.runs import LAYER_WISE, LLAMA, LR, WD, run
+from tests.support.runs import FORMATS, LAYER_WISE, LLAMA, LR, WD, run, saving
 
 MODEL = f"{LLAMA} --clip-grad 0"
 FROM_ADAM = "--muon-from-adam"
+WARM_UP = "--lr-warmup-iters 5"
 
 
 @pytest.mark.parametrize(
@@ -41,6 +42,30 @@ def test_every_rule_goes_on_and_the_flag_leaves_our_own_resume_as_it_is(ranks, t
     flags = f"--bf16 {LAYER_WISE} {rule} --muon-offload --load {tmp_path} {FROM_ADAM}"
     whole = run(ranks, 2, f"{flags} {saving(tmp_path, 'torch', 2)}", 2)
     runs.assert_identical(run(ranks, 2, flags, 1), whole)
+
+
+@pytest.mark.parametrize(
+    ("typed", "extra"),
+    [("", 0.2), ("--muon-extra-scale-factor 0.5", 0.5), ("--muon-no-match-adamw-rms", 1), ("--muon-lr 0.02", 2)],
+)
+def test_the_steps_are_of_adamws_size_unless_a_scale_is_typed_and_stay_so_after_a_resume(ranks, tmp_path, typed, extra):
+    flags, key = f"{MODEL} --weight-decay 0 {saving(tmp_path, 'torch', 1)}", "decoder.layers.mlp.linear_fc2.weight"
+    before = run(ranks, 1, f"{flags} --optimizer adam", 1, runs.gradient).weights[key]
+    for resuming in (f"{FROM_ADAM} {typed}", FROM_ADAM, ""):
+        after = run(ranks, 1, f"{flags} --load {tmp_path} {resuming}", 1, runs.gradient).weights[key]
+        assert (after - before).square().mean().sqrt() == pytest.approx(extra * LR, rel=0.1)
+        before = after
+
+
+def _refusal(flags):
+    with pytest.raises(CheckpointError) as error:
+        checkpoints.load(runs.make_trainer(flags))
+    return str(error.value)
+
+
+def test_a_switch_with_nothing_to_load_is_refused(ranks, tmp_path):
+    (message,) = ranks(1, _refusal, f"{FROM_ADAM} --load {tmp_path} --save {tmp_path}")
+    assert f"--muon-from-adam: --load {tmp_path} has no checkpoint" in message
 
 
 def _rate_after_loading(flags):

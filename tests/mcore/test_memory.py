@@ -14,10 +14,10 @@ from mindspeed_muon.core import offload, state
 from mindspeed_muon.mcore import build_optimizer
 from tests.cli.test_plan import plan
 from tests.mcore.test_build import wrapped
-from tests.mcore.test_checkpoints import FORMATS, LION, saving
+from tests.mcore.test_checkpoints import LION
 from tests.mcore.test_layouts import SHARED, SP
 from tests.support import formulas, runs
-from tests.support.runs import GROUPED, LAYER_WISE, LLAMA, MOE, OVERLAP, ep, pp, run, sync, tp
+from tests.support.runs import FORMATS, GROUPED, LAYER_WISE, LLAMA, MOE, OVERLAP, ep, pp, run, saving, sync, tp
 from tests.support.streams import Streams
 
 REMAINDERS, BF16, OFFLOAD = "--muon-master-remainders", "--muon-state-dtype bf16", "--muon-offload"

@@ -5,12 +5,11 @@ from functools import partial
 import pytest
 
 from tests.mcore.test_build import _printed
-from tests.mcore.test_checkpoints import _warnings_of_a_load, saving
 from tests.mcore.test_layouts import SHARED, SP
 from tests.mcore.test_routing import _refusal
 from tests.mcore.test_updates import NO_CLIP, QKV_ROWS, scaled
 from tests.support import formulas, latent, runs
-from tests.support.runs import GROUPED, LAYER_WISE, LLAMA, LR, MOE, OVERLAP, WD, ep, pp, run, tp
+from tests.support.runs import GROUPED, LAYER_WISE, LLAMA, LR, MOE, OVERLAP, WD, ep, pp, run, saving, tp
 
 LATENT = {"edit": latent.use_latent_attention}
 NO_POSITIONS = "--position-embedding-type none"
@@ -148,12 +147,6 @@ def test_all_recipes_together_resume_exactly_and_reshard(ranks, tmp_path, form, 
     other = f"{flags} {tp(2)} {SP} {ep(2, 1)}" if form == "torch" else f"{flags} {tp(1)} {pp(2)} {LAYER_WISE}"
     runs.assert_identical(run(ranks, 2, f"{other} --load {tmp_path}", 0), saved)
     assert run(ranks, 2, f"{other} --load {tmp_path}").losses == pytest.approx(uninterrupted.losses[3:], rel=1e-3)
-
-
-def test_a_layer_that_changes_its_rule_on_a_resume_is_named(ranks, tmp_path):
-    run(ranks, 2, f"{LAYER_WISE} --muon-exclude *.layers.1.mlp.linear_fc1.* {saving(tmp_path, 'torch_dist')}")
-    warning = ranks(2, _warnings_of_a_load, f"{LAYER_WISE} --load {tmp_path}")[0]
-    assert warning.endswith("with fresh state: decoder.layers.1.mlp.linear_fc1.weight")
 
 
 def test_a_pattern_numbers_layers_through_the_whole_pipeline(ranks):

@@ -11,8 +11,9 @@ import torch
 from tests.support import runs
 from tests.support.released import RELEASED, machine_paths
 
-FLAGS = f"""--num-layers 1 --hidden-size 8 --ffn-hidden-size 8 --num-attention-heads 2 --num-query-groups 1 --bf16
-    {runs.LLAMA} {runs.LAYER_WISE} --muon-variant normuon"""
+MODEL = f"""--num-layers 1 --hidden-size 8 --ffn-hidden-size 8 --num-attention-heads 2 --num-query-groups 1 --bf16
+    {runs.LLAMA} {runs.LAYER_WISE}"""
+FLAGS = f"{MODEL} --muon-variant normuon"
 
 
 def write(ranks, version):
@@ -22,11 +23,11 @@ def write(ranks, version):
     torch.save(result.tensors, RELEASED / version / "expected.pt")
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 @pytest.mark.parametrize("form", ["torch", "torch_dist"])
 @pytest.mark.parametrize("size", [1, 2])
-def test_a_released_checkpoint_opens_whole_and_trains_on(ranks, version, form, size):
-    flags, expected = f"{FLAGS} --load {RELEASED / version / form}", RELEASED / version / "expected.pt"
+def test_a_released_checkpoint_opens_whole_and_trains_on_under_its_own_settings(ranks, version, form, size):
+    flags, expected = f"{MODEL} --load {RELEASED / version / form}", RELEASED / version / "expected.pt"
     torch.testing.assert_close(runs.run(ranks, size, flags, 0).tensors, torch.load(expected), rtol=0, atol=0)
     resumed, uninterrupted = (
         runs.run(ranks, size, flags, 1, runs.gradient),

@@ -16,11 +16,12 @@ from tests.support import pool, whole
 LR, WD = 0.01, 0.1
 BASE = f"""--num-layers 2 --hidden-size 32 --ffn-hidden-size 48 --num-attention-heads 8 --group-query-attention
     --num-query-groups 4 --seq-length 16 --micro-batch-size 2 --global-batch-size 8 --train-iters 100 --eval-iters 1
-    --lr {LR} --lr-decay-style constant --weight-decay {WD} --adam-eps 1e-8"""
+    --lr {LR} --lr-decay-style constant --weight-decay {WD}"""
 if pool.DEVICE != "cpu":
     BASE += " --muon-fp32-matmul-prec highest"  # as on a CPU, for which the tolerances are set
 LAYER_WISE = "--use-distributed-optimizer"
 OVERLAP = f"{LAYER_WISE} --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 2000"
+FORMATS = ["torch", "torch_dist"]
 MODES = ["reduce-scatter", "reduce", "all-reduce"]
 LLAMA = "--swiglu --normalization RMSNorm --disable-bias-linear --position-embedding-type rope"
 MOE = f"{LLAMA} --num-experts 4 --moe-ffn-hidden-size 24"
@@ -35,6 +36,10 @@ def tp(size, mode="duplicated"):
 
 def sync(mode):
     return f"--muon-grad-sync {mode}"
+
+
+def saving(directory, form, interval=3):
+    return f"--save {directory} --ckpt-format {form} --save-interval {interval}"
 
 
 def pp(size):
