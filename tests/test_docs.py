@@ -11,6 +11,7 @@ from torch.distributed.checkpoint import FileSystemReader
 from mindspeed_muon import optim
 from mindspeed_muon.cli.train.arguments import add_arguments
 from mindspeed_muon.hosts.mindspeed_refusals import MINDSPEED_REFUSALS
+from mindspeed_muon.hosts.settings import TYPED
 from mindspeed_muon.plugin import MuonOptimizerFeature
 from tests.optim.problems import needs_fully_shard
 from tests.support.pool import ROOT
@@ -32,7 +33,11 @@ def test_the_flag_reference_has_every_flag_with_its_default_and_choices():
     MuonOptimizerFeature().register_args(parser)
     rows = re.findall(r"^\| `(--[\w-]+)[^`|]*` \| ([^|]+) \| (.+) \|$", page("flags.md"), re.MULTILINE)
     listed = {flag: (default, text) for flag, default, text in rows}
-    assert listed.keys() == parser._option_string_actions.keys()
+    undoing = dict(re.findall(r"^\| `(--[\w-]+)` \| `(--[\w-]+)` \|$", page("flags.md"), re.MULTILINE))
+    assert listed.keys() | undoing.keys() == parser._option_string_actions.keys()
+    for off, on in undoing.items():
+        words = [on, "a"] if parser._option_string_actions[on].nargs else [on]
+        assert vars(parser.parse_args([*words, off])) | {TYPED: ()} == vars(parser.parse_args([]))
     for flag, (default, text) in listed.items():
         action = parser._option_string_actions[flag]
         assert default == (

@@ -19,8 +19,8 @@ from mindspeed_muon.hosts.settings import OPTIMIZER_NAMES, TYPED
 _HELP = {name: about["help"] for name, about in SETTINGS.items() if about["help"]}
 # These steer the host's load, so they are no settings of the optimizer.
 _SWITCHES = {
-    "--muon-from-adam": "Also go on from a checkpoint of Adam, with its schedule, masters and moments.",
-    "--muon-to-adam": "With --optimizer adam: also go on from a checkpoint of Muon, with its schedule.",
+    "--muon-from-adam": "Allow resuming from an Adam checkpoint, with its schedule, masters and moments.",
+    "--muon-to-adam": "With --optimizer adam: allow resuming from a Muon checkpoint, with its schedule.",
 }
 
 
