@@ -140,7 +140,7 @@ def test_a_model_that_could_not_be_saved_stops_before_its_first_step(run, tmp_pa
 
 @pytest.mark.parametrize("typed", ["", "--muon-tp-mode blockwise"])
 def test_the_tp_mode_is_the_typed_one_or_else_that_of_the_hosts_own_muon(run, typed):
-    if run.release < 21:
+    if run.release < 20:
         pytest.skip("earlier releases have the feature gate's default")
     log = run(f"{PRETRAINED['tp'].replace('--muon-tp-mode duplicated', typed)} --train-iters 1")
     assert f"{'blockwise' if typed else 'duplicated'} over TP=2" in log.text, log.text[-4000:]
@@ -159,7 +159,7 @@ training.setup_model_and_optimizer = setup
 
 
 def test_a_typed_flag_wins_over_the_untouched_default_of_a_scripts_own_config(run):
-    if run.release < 21:
+    if run.release < 20:
         pytest.skip("on earlier releases the config's default is the feature gate's")
     flags = f"{PRETRAINED['tp'].replace('--bf16', '')} --muon-tp-mode blockwise --train-iters 1"
     log = run(flags, after=OWN_CONFIG)
