@@ -13,6 +13,7 @@ from tests.host.launching import (
     OVERLAP,
     ROPE,
     assert_same_run,
+    launch,
     needs_mindspeed,
     pretrain,
     resuming,
@@ -47,7 +48,9 @@ def has(path):
 def test_experts_that_are_viewed_in_another_order_get_orthogonal_updates_and_resume(tmp_path):
     experts = "--bf16 --moe-grouped-gemm --te-gmm-mode performance --expert-model-parallel-size 2"
     flags = f"{TE} {MOE} {OVERLAP} {experts} --moe-ffn-hidden-size 48 --weight-decay 0"
-    flags += " --ckpt-format torch"  # the host cannot load these weights from torch_dist
+    refused = launch(2, f"{flags} --save {tmp_path}", FAKE_NPU + OURS)  # the host cannot load them from torch_dist
+    assert refused.status != 0 and not refused.losses and "use --ckpt-format torch" in refused.text
+    flags += " --ckpt-format torch"
     log = pretrain(2, f"{flags} --save {tmp_path}", FAKE_NPU + OURS + SPREAD)
     assert log.values("spread") and max(log.values("spread")) < 1.3
     assert_same_run(pretrain(2, f"{flags} {resuming(tmp_path)}", FAKE_NPU + OURS), log, skipped=3, exact=True)

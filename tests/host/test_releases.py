@@ -167,6 +167,8 @@ def test_a_typed_flag_wins_over_the_untouched_default_of_a_scripts_own_config(ru
 
 
 ROUTERS_STEP = """
+from megatron.core.models.gpt import GPTModel
+GPTModel._scale_logits = lambda self, logits: logits  # on the dev branch it fails under muP, with any optimizer
 from mindspeed_muon.mcore.optimizer import MuonOptimizer
 def step(self, real=MuonOptimizer.step):
     (router,) = (weight for name, weight in self.model_chunks[0].named_parameters() if "router" in name)
