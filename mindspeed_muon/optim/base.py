@@ -3,7 +3,6 @@
 One rank is the case in which it owns everything and sends nothing. DTensors are shared out by their meshes.
 """
 
-import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,29 +13,29 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_muon.config import SWITCH, Values
+from mindspeed_muon.config import Values
 from mindspeed_muon.core.engine import Engine
 from mindspeed_muon.core.memory import IN_BF16
 from mindspeed_muon.core.plan.balance import Replicas
 from mindspeed_muon.core.plan.ownership import plan_ownership
 from mindspeed_muon.core.plan.records import Record
 from mindspeed_muon.core.plan.storage import Shard, Storage
-from mindspeed_muon.core.rules import AdamW, Muon, Rates, Rule
+from mindspeed_muon.core.rules import Muon, Rates, Rule
 from mindspeed_muon.core.state import Keeping, State
-from mindspeed_muon.optim import checks, dtensors, replicas, sharded
+from mindspeed_muon.optim import checks, comparing, dtensors, group_keys, masters, replicas, sharded, surroundings
 from mindspeed_muon.optim.checks import Group
 from mindspeed_muon.optim.follower import Follower
-from mindspeed_muon.optim.joining import JoinWatch
+from mindspeed_muon.optim.matrices import check_three_axes
 
-REMAINDER = "master_remainder"
+Entry = dict[str, Any]  # one parameter's part of `optimizer.state`
 
 
 class EngineOptimizer(torch.optim.Optimizer, ABC):
     _averages_gradients = False
     _shards_state = False  # over `_ranks`; otherwise they share only the work
     _why_no_dtensors: str | None = None
-    _join_watch: JoinWatch | None = None
-    _checked: object = None  # the DTensors as the ranks last compared them
+    _join_watch: surroundings.JoinWatch | None = None
+    _idle_steps = 0  # in which some parameter had no gradient
     _keeping = Keeping()  # not an option of the groups, which a state dict would overwrite
 
     def __init__(
@@ -45,19 +44,20 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
         defaults: dict[str, Any],
         ranks: dist.ProcessGroup | None,
         state_dtype: torch.dtype | None,
-        master_remainders: bool,
+        master_remainders: bool | None,
     ) -> None:
         checks.check("state_dtype", state_dtype, checks.among(None, torch.float32, torch.bfloat16))
-        checks.check("master_remainders", master_remainders, SWITCH)
-        self._keeping = Keeping(master_remainders, IN_BF16["bf16" if state_dtype == torch.bfloat16 else "fp32"])
+        checks.check("master_remainders", master_remainders, checks.FLAG)
+        in_bf16 = IN_BF16["bf16" if state_dtype == torch.bfloat16 else "fp32"]
+        self._keeping = Keeping(master_remainders is None or master_remainders, in_bf16)
         self._ranks = ranks if ranks is not None and ranks.size() > 1 else None
         self._plan: dict[Tensor, Storage] = {}
         self._engines: dict[object, Engine] = {}
         self._shards_state = self._shards_state and self._ranks is not None
         self._sharded_step = sharded.ShardedStep()
         super().__init__(params, defaults)
-        if master_remainders and not any(p.dtype == torch.bfloat16 for g in self.param_groups for p in g["params"]):
-            raise ValueError("master_remainders completes bf16 parameters, and there are none; cast the model first")
+        if master_remainders and not any(parameter.dtype in masters.NAME_FOR for parameter, _ in self._members()):
+            raise ValueError("master_remainders completes bf16 and fp16 parameters, and there are none; remove it")
 
     def __getstate__(self) -> dict[str, Any]:
         if self._ranks is not None:
@@ -86,14 +86,34 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
         """Raise a ValueError for anything in the group that cannot be honoured."""
         for name, values in self._options(group).items():
             checks.check(name, group.get(name), values)
-        checks.check_storage(group, self._why_no_dtensors)
-        for parameter in group["params"]:
-            self._check_dtype(parameter.dtype)
+        self._check_group_parameters(group)
+        for name in self._options(group):  # so that a state dict's keys do not depend on which of them were given
+            group.setdefault(name, None)
 
-    def _check_dtype(self, dtype: torch.dtype) -> None:
-        if (self._keeping.remainders and dtype == torch.float16) or (self._keeping.in_bf16 and dtype == torch.float64):
-            option = "master_remainders" if dtype == torch.float16 else "state_dtype"
-            raise ValueError(f"{option} cannot serve a parameter of dtype {dtype}; remove it, or use bf16")
+    def _takes_only_matrices(self, group: Group) -> bool:
+        return False
+
+    def _check_group_parameters(self, group: Group) -> None:
+        checks.check_parameters(group, self._takes_only_matrices(group), self._why_no_dtensors)
+        if self._keeping.in_bf16 and any(parameter.dtype == torch.float64 for parameter in group["params"]):
+            raise ValueError("state_dtype cannot serve a parameter of dtype torch.float64; remove it, or use bf16")
+
+    def _check_parameters(self) -> None:
+        """A trainer may shard, cast or replace them after the optimizer is built."""
+        for group in self.param_groups:
+            if self._takes_only_matrices(group):
+                checks.check_still_matrices(group)
+            self._check_group_parameters(group)
+
+    def _unread(self, group: Group) -> dict[str, str]:
+        return group_keys.unread(group, self._options(group), self._implied(group))
+
+    def _check_keys(self, group: Group) -> None:
+        if unread := self._unread(group):
+            raise ValueError("\n".join(unread.values()))
+
+    def _members(self) -> list[tuple[Tensor, Group]]:
+        return [(parameter, group) for group in self.param_groups for parameter in group["params"]]
 
     def _new_engine(self, rule: Rule, records: Sequence[Record]) -> Engine:
         return Engine(rule, records)
@@ -103,28 +123,26 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
         group = self.param_groups[-1]
         try:
             self._check(group)
-            for message in checks.unread_options(group, self._options(group), self._implied(group)):
-                raise ValueError(message)
+            self._check_keys(group)
+            if self._takes_only_matrices(group):
+                check_three_axes(group)
         except ValueError:
             self.param_groups.pop()
             raise
-        for message in checks.misspelt_options(group, self._options(group)):
-            warnings.warn(message, stacklevel=2)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:  # callers may edit a group between steps
-            for message in checks.unread_options(group, self._options(group), self._implied(group)):
-                warnings.warn(message.partition(":")[0] + " was put into a group that never reads it", stacklevel=2)
+            self._check_keys(group)
         with torch.no_grad():
             self._step()
         return loss
 
     def _step(self) -> None:
-        for group in self.param_groups:  # a trainer may shard the model after the optimizer is built
-            checks.check_storage(group, self._why_no_dtensors)
-        everything = [parameter for group in self.param_groups for parameter in group["params"]]
+        self._check_parameters()
+        everything = [parameter for parameter, _ in self._members()]
+        self._check_idle([p for p in everything if p.requires_grad and p.grad is None])
         if any(p.grad is not None and p.grad.is_sparse for p in everything):
             raise ValueError("sparse gradients are not supported; make the embedding with sparse=False")
         if any(map(dtensors.is_dtensor, everything)):
@@ -136,6 +154,23 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
             for group, parameters in self._alike({p for p in whole if p.grad is not None}):
                 self._update(group, parameters, [parameter.grad for parameter in parameters])
 
+    def _check_idle(self, idle: list[Tensor]) -> None:
+        """A parameter may lack a gradient because the model has got a new one in its place."""
+        if any(parameter.is_meta for parameter in idle):
+            raise ValueError(
+                "this optimizer holds parameters on the meta device, so it would train nothing; "
+                "build it after to_empty or load_state_dict(assign=True) has replaced them"
+            )
+        whole = [parameter for parameter in idle if not dtensors.is_dtensor(parameter)]
+        if not (whole and dist.is_available() and dist.is_initialized()) or self._idle_steps >= surroundings.SEARCHES:
+            return
+        if surroundings.were_replaced_by_shards(whole, {parameter for parameter, _ in self._members()}):
+            raise ValueError(
+                "the model has been sharded since this optimizer was built, and has new parameters that it would not "
+                "train; build it after fully_shard and parallelize_module, and do not use FSDP1"
+            )
+        self._idle_steps += 1
+
     def _alike(self, chosen: set[Tensor]) -> Iterator[tuple[Group, list[Tensor]]]:
         for group in self.param_groups:
             alike = defaultdict(list)
@@ -145,10 +180,7 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
 
     def _step_dtensors(self) -> None:
         places = {p: (g, i) for g in self.param_groups for i, p in enumerate(g["params"]) if dtensors.is_dtensor(p)}
-        seen = [(dtensors.layout(p), p.device, p.grad is None) for p in places]
-        if seen != self._checked:
-            sharded.check({parameter: checks.name_of(*place) for parameter, place in places.items()})
-            self._checked = seen
+        self._sharded_step.check({parameter: checks.name_of(*place) for parameter, place in places.items()})
         together = []
         for group, parameters in self._alike({p for p in places if p.grad is not None}):
             gradients = [dtensors.own_part(parameter.grad, parameter) for parameter in parameters]
@@ -163,7 +195,7 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
             self._count_step(work)
 
     def _ranks_may_leave(self, parameters: list[Tensor]) -> bool:
-        self._join_watch = self._join_watch or JoinWatch(parameters)
+        self._join_watch = self._join_watch or surroundings.JoinWatch(parameters)
         if (may_leave := self._join_watch.ranks_may_leave()) and self._shards_state:
             raise ValueError(
                 "under DDP's join() a rank may stop stepping, and it holds a share of the state; "
@@ -178,8 +210,8 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
         flags = [parameter.grad is not None for parameter in self._plan]
         if self._averages_gradients:
             flags = replicas.on_any_rank(flags, next(iter(self._plan)).device, ranks)
-        else:  # the owner decides, and its weights are sent either way
-            flags = [parameter.requires_grad or flag for parameter, flag in zip(self._plan, flags, strict=True)]
+        else:
+            self._require_same_gradients(ranks)
         alike = self._alike({parameter for parameter, flag in zip(self._plan, flags, strict=True) if flag})
         waves = [(group, wave) for group, each in alike for wave in replicas.waves(each, self._plan, ranks.size())]
         transfers = replicas.Transfers(self._plan, ranks)
@@ -193,9 +225,19 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
                 self._update(group, wave, [p.grad if p in own else None for p in wave])
                 self._update(group, wave, [None if p in own else p.grad for p in wave], follows=True)
             transfers.start_broadcasting({parameter: parameter for parameter in wave})
-            if self._keeping.remainders and wave[0].itemsize == 2 and not self._shards_state:
-                transfers.start_broadcasting({p: self._remainder(p, group).view(p.dtype) for p in wave})
+            if (name := self._master_name(wave[0].dtype)) and not self._shards_state:
+                transfers.start_broadcasting({parameter: self.state[parameter][name] for parameter in wave})
         transfers.finish()
+
+    def _require_same_gradients(self, ranks: dist.ProcessGroup) -> None:
+        """At every step, because gradients that start alike, or at zero, need not stay so."""
+        if found := comparing.differing(list(self._plan), [parameter.grad for parameter in self._plan], ranks):
+            places = ((group, i) for group in self.param_groups for i, p in enumerate(group["params"]) if p is found[0])
+            raise ValueError(
+                f"{checks.name_of(*next(places))} has different gradients on the ranks of the process group, so they "
+                "cannot share its update; average the gradients first, as DDP does. For parameters that are each "
+                "rank's own, such as local experts, pass shard=False, or their replicas as process_group"
+            )
 
     def _place(self, ranks: dist.ProcessGroup) -> None:
         """Parameters are planned when first needed, and later ones apart, so that no state ever has to move."""
@@ -203,7 +245,7 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
         # A caller may have replaced or resized some.
         self._plan = {p: shards for p, shards in self._plan.items() if p in groups and shards[-1].stop == p.numel()}
         if new := [parameter for parameter in groups if parameter not in self._plan]:
-            replicas.require_same(new, ranks)
+            comparing.require_same_start(new, self._settings(), ranks)
             records, costs = [self._record(parameter, groups[parameter]) for parameter in new], {}
             for parameter, record in zip(new, records, strict=True):
                 if isinstance(rule := self._rule(groups[parameter], parameter, bool(record.blocks)), Muon):
@@ -211,6 +253,13 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
             plan = plan_ownership(records, costs.__getitem__, Replicas.dense(ranks.size()))
             plan = replicas.where_state_is(plan, [bool(self.state.get(p)) for p in new], new[0].device, ranks)
             self._plan.update(zip(new, plan, strict=True))
+            if self._shards_state:  # torch's get_state_dict takes a step on any rank whose `state` is empty
+                self.state.setdefault(new[0], {})
+
+    def _settings(self) -> list[object]:
+        """With a scheduler's base rate, since a warm-up starts all ranks at zero."""
+        values = (group.get(name) for group in self.param_groups for name in (*self._options(group), "initial_lr"))
+        return [value.tolist() if isinstance(value, Tensor) else value for value in values]
 
     def _own_shard(self, parameter: Tensor) -> Shard | None:
         """The elements whose state this rank keeps."""
@@ -242,31 +291,32 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
         found = defaultdict(list)
         for parameter, weight, gradient in zip(parameters, weights, gradients, strict=True):
             record = self._record(parameter, group)
-            state = self._state(parameter, weight, record, rules[bool(record.blocks)])
+            state = self._state(self.state[parameter], parameter, weight, group, rules[bool(record.blocks)])
+            if state.master is not None and not state.keeping.remainders:
+                masters.follow_weight(state.master, weight)
             signed = -gradient if group.get("maximize") else gradient
             found[bool(record.blocks)].append((parameter, record, state, signed))
         for is_matrix, items in found.items():
             yield sharded.Work(rules[is_matrix], self._rates(group), *zip(*items, strict=True))
 
     def _count_step(self, work: sharded.Work) -> None:
-        if isinstance(work.rule, AdamW) or self._keeping.in_bf16:
-            for parameter, state in zip(work.parameters, work.states, strict=True):
-                self.state[parameter]["step"] = state.steps + 1
+        for parameter, state in zip(work.parameters, work.states, strict=True):
+            self.state[parameter]["step"] = state.steps + 1
 
-    def _remainder(self, parameter: Tensor, group: Group) -> Tensor:
-        self._state(parameter, parameter.detach(), self._record(parameter, group), self._rule(group, parameter, True))
-        return self.state[parameter][REMAINDER]
+    def _master_name(self, dtype: torch.dtype) -> str | None:
+        """None for a weight that is its own master."""
+        return masters.NAME_FOR.get(dtype) if self._keeping.remainders else None
 
-    def _state(self, parameter: Tensor, weight: Tensor, record: Record, rule: Rule) -> State:
-        self._check_dtype(weight.dtype)
+    def _state(self, entry: Entry, parameter: Tensor, weight: Tensor, group: Group, rule: Rule | None = None) -> State:
+        """Of `weight`, which is this rank's part of the parameter. What `entry` lacks is added to it."""
+        record = self._record(parameter, group)
+        rule = rule or self._rule(group, parameter, bool(record.blocks))
         try:
             if not dtensors.is_dtensor(parameter):
-                return self._prepared(self.state[parameter], weight, record, rule)
+                return self._prepared(entry, weight, record, rule)
             replicated = getattr(rule, "matrix_moments", ())
-            state = self._prepared(
-                dtensors.local_state(self.state[parameter], parameter, replicated), weight, record, rule
-            )
-            dtensors.store_state(self.state[parameter], state.moments, parameter, replicated)
+            state = self._prepared(dtensors.local_state(entry, parameter, replicated), weight, record, rule)
+            dtensors.store_state(entry, state.moments, parameter, replicated)
             return state
         except ValueError as error:
             raise ValueError(
@@ -274,16 +324,10 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
                 "delete its entry in optimizer.state to start it afresh"
             ) from None
 
-    def _prepared(self, moments: dict[str, Any], weight: Tensor, record: Record, rule: Rule) -> State:
-        keeping = self._keeping
-        if keeping.remainders and weight.itemsize > 2:  # it is its own master
-            keeping = replace(keeping, remainders=False)
-        state = State(weight, moments, steps=int(moments.get("step", 0)), keeping=keeping)
-        if keeping.remainders:
-            state.master = moments[REMAINDER] if REMAINDER in moments else state.new_master()
-            moments[REMAINDER] = state.master
-        else:
-            moments.pop(REMAINDER, None)
+    def _prepared(self, entry: Entry, weight: Tensor, record: Record, rule: Rule) -> State:
+        name = self._master_name(weight.dtype)
+        keeping = replace(self._keeping, remainders=name == masters.REMAINDER)
+        state = State(weight, entry, masters.prepare(entry, weight, name), int(entry.get("step", 0)), keeping)
         return state.prepare(rule.moment_shapes(record, weight.shape))
 
     def _engine(self, rule: Rule, records: Sequence[Record], follows: bool = False) -> Engine:

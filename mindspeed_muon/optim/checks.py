@@ -1,7 +1,5 @@
 """Checks on a parameter group. Each raises a ValueError that names the option and its value."""
 
-import difflib
-from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,21 +9,7 @@ from mindspeed_muon.config import FRACTION, NON_NEGATIVE, SWITCH, Values
 from mindspeed_muon.optim import dtensors
 
 Group = dict[str, Any]
-
-# Options of other optimizers, with the value at which each asks for nothing. torch keeps any key, read or not.
-_FOREIGN_OPTIONS: Group = {
-    **dict.fromkeys(["amsgrad", "capturable", "differentiable", "flatten", "input_first", "nesterov"], False),
-    **dict.fromkeys(["adjust_lr_fn", "backend", "backend_steps", "beta1", "beta2", "betas", "cautious"]),
-    **dict.fromkeys(["coefficients", "compile", "eps", "kind", "momentum", "ns_coefficients", "ns_dtype"]),
-    **dict.fromkeys(["ns_steps", "num_ns_steps", "process_group", "scale_mode", "shard", "use_muon", "wd"]),
-    **{"state_dtype": None, "master_remainders": False},
-    # Our own names for Megatron, and Emerging-Optimizers'.
-    **dict.fromkeys(["cautious_wd", "match_adamw_rms", "qk_clip", "split_glu", "split_per_head", "split_qkv"], False),
-    **dict.fromkeys(["coefficient_type", "fp32_matmul_prec", "momentum_beta", "use_nesterov", "variant"]),
-    "extra_scale_factor": 1,
-    "dampening": 0,
-    "decoupled_weight_decay": True,
-}
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def among(*choices: object) -> Values:
@@ -65,19 +49,6 @@ def check(name: str, value: object, values: Values) -> Any:
     return values.plain(value)
 
 
-def unread_options(group: Group, read: Collection[str], implied: Mapping[str, Any]) -> Iterator[str]:
-    """A message for each option that asks for something and would not get it. `implied` is what we do anyway."""
-    for name in sorted(group.keys() & _FOREIGN_OPTIONS.keys() - set(read)):
-        if group[name] is not None and group[name] != implied.get(name, _FOREIGN_OPTIONS[name]):
-            yield f"{name}: got {group[name]!r}, which this group would never read; its options are {', '.join(read)}"
-
-
-def misspelt_options(group: Group, read: Collection[str]) -> Iterator[str]:
-    for name in group.keys() - _FOREIGN_OPTIONS.keys() - set(read):
-        for meant in difflib.get_close_matches(str(name), read, n=1, cutoff=0.85):
-            yield f"{name} is no option of this optimizer, and has no effect; did you mean {meant}?"
-
-
 def learning_rate(group: Group) -> float | Tensor:
     lr = group["lr"]
     return lr.reshape(()) if isinstance(lr, Tensor) else float(lr)
@@ -110,23 +81,33 @@ def flattened_error(name: str) -> ValueError:
     return ValueError(f"FSDP has flattened {name.rstrip(',')}, and Muon needs its shape; use fully_shard (FSDP2)")
 
 
-def check_storage(group: Group, why_no_dtensors: str | None) -> None:
+def zero_error(cause: str) -> ValueError:
+    return ValueError(
+        f"{cause}: a framework has flattened the parameters, as DeepSpeed's ZeRO does, and Muon needs their shapes; "
+        "use DDP, DistMuonAdamW or fully_shard (FSDP2) in its place"
+    )
+
+
+def check_still_matrices(group: Group) -> None:
+    """For a group that had only matrices when it was added."""
+    for index, parameter in enumerate(group["params"]):
+        if parameter.ndim < 2 and not is_flattened(parameter):
+            raise zero_error(f"{name_of(group, index)} has taken the place of a matrix")
+
+
+def check_parameters(group: Group, only_matrices: bool, why_no_dtensors: str | None) -> None:
     for index, parameter in enumerate(group["params"]):
         if is_flattened(parameter):
             raise flattened_error(name_of(group, index))
+        if hasattr(parameter, "ds_id"):
+            raise zero_error(f"{name_of(group, index)} is partitioned")
         if dtensors.is_dtensor(parameter) and (reason := why_no_dtensors or dtensors.why_not_followed(parameter)):
             raise ValueError(f"{name_of(group, index)} is a DTensor, and {reason}")
-
-
-def check_parameters(group: Group, least_dimensions: int = 0) -> None:
-    for index, parameter in enumerate(group["params"]):
-        if is_flattened(parameter):
-            raise flattened_error(name_of(group, index))
         if getattr(parameter, "muon_blocks", None) is not None and group.get("kind") != "adamw":
             raise ValueError(f"{name_of(group, index)} sets muon_blocks, which only Muon for Megatron reads; delete it")
-        if not parameter.is_floating_point():
-            raise ValueError(f"a parameter has dtype {parameter.dtype}; give real floating-point parameters")
-        if parameter.ndim < least_dimensions or not parameter.numel():
+        if parameter.dtype not in _DTYPES:
+            raise ValueError(f"{name_of(group, index)} has dtype {parameter.dtype}; give fp32, bf16, fp16 or fp64")
+        if (only_matrices and parameter.ndim < 2) or not parameter.numel():
             raise ValueError(
                 f"a parameter of shape {tuple(parameter.shape)} is not a matrix; give it to AdamW, "
                 "or let mindspeed_muon.optim.parameter_groups sort the model's parameters"

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_muon.config import CHOICES, FRACTION, STEP_COUNT, Values, is_finite
+from mindspeed_muon.config import CHOICES, FRACTION, NON_NEGATIVE, STEP_COUNT, Values, is_finite
 from mindspeed_muon.core import rules
 from mindspeed_muon.core.engine import Engine
-from mindspeed_muon.core.orthogonalize.coefficients import Coefficients, why_unsound
+from mindspeed_muon.core.orthogonalize.coefficients import Coefficients, usual_steps, why_unsound
 from mindspeed_muon.core.orthogonalize.coefficients import coefficients as named_table
 from mindspeed_muon.core.plan.records import Record
 from mindspeed_muon.optim import checks
@@ -28,7 +28,15 @@ _OPTIONS = {
     "backend_steps": STEP_COUNT,
     "scale_mode": checks.among(*CHOICES["scale_mode"]),
     "ns_dtype": checks.NS_DTYPE,
+    "eps": NON_NEGATIVE,
 }
+
+
+class _Untyped(int):
+    """Tells the default of `backend_steps` from the same number when a caller types it."""
+
+
+_DEFAULT_TABLES_STEPS = _Untyped(5)
 
 
 class Muon(SavingOptimizer):
@@ -40,19 +48,22 @@ class Muon(SavingOptimizer):
         momentum: Weight of the old value in the gradient's moving average.
         nesterov: Orthogonalise a look-ahead mix of gradient and momentum.
         backend: "newtonschulz5", the only one.
-        backend_steps: Number of Newton-Schulz steps.
+        backend_steps: Number of Newton-Schulz steps. If not given, the table runs to its end; a named one takes five
+            steps at least.
         weight_decay: Decoupled, as in AdamW.
         scale_mode: For m outputs and n inputs, `scale` is sqrt(max(1, m / n)) with "shape_scaling",
             sqrt(max(m, n)) with "spectral", and sqrt(m / n) with "unit_rms_norm".
         coefficients: A table's name, or (a, b, c) for each step. A table that does not orthogonalise is refused.
         ns_dtype: Of the iteration. By default fp16 on an accelerator, fp32 on a CPU, and fp64 for fp64 parameters.
+        eps: The least norm that the momentum is divided by, so that a matrix comes to rest when its gradient stops.
         process_group: The ranks that are replicas (default: all). They share the matrices out and exchange the new
-            weights. Averaging the gradients remains DDP's job.
+            weights. Averaging the gradients remains DDP's job, and each step checks that it has been done.
         shard: With False, each rank does all the work and sends nothing. With "state", it keeps only the momentum of
             its own matrices, and `state_dict` needs `consolidate_state_dict` first.
         compile: Compile each group's update as one graph.
         state_dtype: `torch.bfloat16` halves the moments. Arithmetic stays in fp32.
-        master_remainders: Keep 16 more bits for each bf16 weight, so that small updates add up as they do in fp32.
+        master_remainders: By default 16-bit weights are completed to fp32, so that small updates add up. False saves
+            that memory, and loses every update below half a weight's last digit.
     """
 
     _compile = False
@@ -64,19 +75,21 @@ class Muon(SavingOptimizer):
         momentum: float = 0.95,
         nesterov: bool = True,
         backend: str = "newtonschulz5",
-        backend_steps: int = 5,
+        backend_steps: int | None = _DEFAULT_TABLES_STEPS,
         *,
         weight_decay: float = 0.0,
         scale_mode: str = "shape_scaling",
         coefficients: str | Sequence[tuple[float, float, float]] = "simple",
         ns_dtype: torch.dtype | None = None,
+        eps: float = 1e-7,
         process_group: dist.ProcessGroup | None = None,
         shard: bool | Literal["state"] = True,
         compile: bool = False,
         state_dtype: torch.dtype | None = None,
-        master_remainders: bool = False,
+        master_remainders: bool | None = None,
     ) -> None:
         checks.check("shard", shard, checks.among(True, False, "state"))
+        checks.check("compile", compile, checks.FLAG)
         checks.require(bool(shard) or process_group is None, "process_group", process_group, "none with shard=False")
         self._compile, self._shards_state = compile, shard == "state"
         given = {"compile": compile, "process_group": process_group is not None, "shard": shard in (False, "state")}
@@ -87,11 +100,12 @@ class Muon(SavingOptimizer):
             "momentum": momentum,
             "nesterov": nesterov,
             "backend": backend,
-            "backend_steps": backend_steps,
+            "backend_steps": None if backend_steps is _DEFAULT_TABLES_STEPS else backend_steps,
             "weight_decay": weight_decay,
             "scale_mode": scale_mode,
             "coefficients": coefficients,
             "ns_dtype": ns_dtype,
+            "eps": eps,
         }
         super().__init__(
             params, defaults, default_group(process_group) if shard else None, state_dtype, master_remainders
@@ -111,8 +125,12 @@ class Muon(SavingOptimizer):
     def _implied(self, group: Group) -> Group:
         return {"kind": "muon", "use_muon": True, "ns_steps": group["backend_steps"], "compile": self._compile}
 
+    def _takes_only_matrices(self, group: Group) -> bool:
+        return True
+
     def _check(self, group: Group) -> None:
-        checks.check_parameters(group, least_dimensions=2)
+        if group["backend_steps"] is None:
+            group["backend_steps"] = _steps_of(group["coefficients"])
         super()._check(group)
         _table(group)
 
@@ -123,7 +141,8 @@ class Muon(SavingOptimizer):
         return rules.Muon(batcher(like, _table(group), group["ns_dtype"]), group["nesterov"], group["scale_mode"])
 
     def _rates(self, group: Group) -> rules.Rates:
-        return rules.Rates(checks.learning_rate(group), float(group["weight_decay"]), float(group["momentum"]))
+        decay, momentum, eps = (float(group[name]) for name in ("weight_decay", "momentum", "eps"))
+        return rules.Rates(checks.learning_rate(group), decay, momentum, floor=eps)
 
     def _new_engine(self, rule: rules.Rule, records: Sequence[Record]) -> Engine:
         if not self._compile:
@@ -131,6 +150,13 @@ class Muon(SavingOptimizer):
         from mindspeed_muon.optim.compiled import CompiledEngine  # imports the compiler
 
         return CompiledEngine(rule, records)
+
+
+def _steps_of(table: object) -> int:
+    """For a table that comes without a number of steps. What is no table is refused later, under its own name."""
+    if isinstance(table, str):
+        return usual_steps(table if table in CHOICES["coefficient_type"] else "simple")
+    return len(table) if isinstance(table, Sequence) and table else usual_steps("simple")
 
 
 def _is_triple(row: object) -> bool:

@@ -18,9 +18,18 @@ from mindspeed_muon.optim.matrices import batcher, matrix_record
 from mindspeed_muon.optim.saving import SavingOptimizer
 
 NS_STEPS = Values("an integer from 1 to 5", lambda steps: integer_from(1).accepts(steps) and steps <= 5, int)
+_MUON_EPS = 1e-6  # added to the norm that the momentum is divided by
 _DEFAULTS: dict[str, Group] = {
     "adamw": {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.0},
-    "muon": {"lr": 0.02, "momentum": 0.95, "ns_steps": 5, "beta2": 0.95, "weight_decay": 0.0, "ns_dtype": None},
+    "muon": {
+        "lr": 0.02,
+        "momentum": 0.95,
+        "ns_steps": 5,
+        "beta2": 0.95,
+        "weight_decay": 0.0,
+        "ns_dtype": None,
+        "eps": _MUON_EPS,
+    },
 }
 _COMMON = {**checks.COMMON, "kind": checks.among(*_DEFAULTS)}
 _OPTIONS = {
@@ -34,14 +43,17 @@ _OPTIONS = {
         "scale_mode": checks.among(None, *CHOICES["scale_mode"]),
         "ns_steps": NS_STEPS,
         "ns_dtype": checks.NS_DTYPE,
+        "eps": NON_NEGATIVE,
     },
 }
 _SHARED_OUT_FROM = 2**14  # elements; an AdamW parameter this large is split by rows over the ranks
 
 
-def nanochat_rule(like: Tensor, ns_steps: int, ns_dtype: torch.dtype | None = None, **changes: Any) -> rules.NorMuon:
+def nanochat_rule(
+    like: Tensor, ns_steps: int, ns_dtype: torch.dtype | None = None, eps: float = _MUON_EPS, **changes: Any
+) -> rules.NorMuon:
     options = {"nesterov": True, "scale_mode": "shape_scaling", "cautious_decay": True, "scaled_decay": True, **changes}
-    return rules.NorMuon(batcher(like, NANOCHAT[:ns_steps], ns_dtype, norm_margin=(1.01, 1e-6)), **options)
+    return rules.NorMuon(batcher(like, NANOCHAT[:ns_steps], ns_dtype, norm_margin=(1.01, eps)), **options)
 
 
 class MuonAdamW(SavingOptimizer):
@@ -54,7 +66,7 @@ class MuonAdamW(SavingOptimizer):
     """
 
     def __init__(
-        self, param_groups: Any, *, state_dtype: torch.dtype | None = None, master_remainders: bool = False
+        self, param_groups: Any, *, state_dtype: torch.dtype | None = None, master_remainders: bool | None = None
     ) -> None:
         super().__init__(param_groups, {}, None, state_dtype, master_remainders)
 
@@ -75,10 +87,12 @@ class MuonAdamW(SavingOptimizer):
     def _implied(self, group: Group) -> Group:
         return dict.fromkeys(["use_muon", "cautious", "cautious_wd"], group["kind"] == "muon")
 
+    def _takes_only_matrices(self, group: Group) -> bool:
+        return bool(group["kind"] == "muon")
+
     def _check(self, group: Group) -> None:
         self._options(group)
         group.update({**_DEFAULTS[group["kind"]], **group})
-        checks.check_parameters(group, least_dimensions=2 if group["kind"] == "muon" else 0)
         super()._check(group)
 
     def _record(self, parameter: Tensor, group: Group) -> Record:
@@ -90,7 +104,8 @@ class MuonAdamW(SavingOptimizer):
         if group["kind"] == "adamw":
             return rules.AdamW(scratch_bytes(like.device.type) // 16)
         changes = {name: group[name] for name in ("nesterov", "scale_mode") if group.get(name) is not None}
-        return nanochat_rule(like, checks.check("ns_steps", group["ns_steps"], NS_STEPS), group["ns_dtype"], **changes)
+        steps = checks.check("ns_steps", group["ns_steps"], NS_STEPS)
+        return nanochat_rule(like, steps, group["ns_dtype"], float(group["eps"]), **changes)
 
     def _rates(self, group: Group) -> rules.Rates:
         rest = (*group["betas"], group["eps"]) if group["kind"] == "adamw" else (group["momentum"], group["beta2"] or 0)
@@ -124,7 +139,7 @@ class DistMuonAdamW(MuonAdamW):
         *,
         process_group: dist.ProcessGroup | None = None,
         state_dtype: torch.dtype | None = None,
-        master_remainders: bool = False,
+        master_remainders: bool | None = None,
     ) -> None:
         ranks = replicas.default_group(process_group)
         if ranks is None:

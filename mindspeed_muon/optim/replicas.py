@@ -1,6 +1,5 @@
 """Ranks that hold the same parameters, and share out their state and their updates."""
 
-import hashlib
 import pickle
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,6 +23,11 @@ _IN_FLIGHT = 3  # buckets, of gradients and weights together
 def default_group(process_group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
     if process_group is None and dist.is_available() and dist.is_initialized():
         return dist.group.WORLD
+    if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+        raise ValueError(
+            f"process_group: got {process_group!r}; give a ProcessGroup that this rank is in, "
+            'such as dist.new_group(ranks) or mesh.get_group("dp")'
+        )
     return process_group
 
 
@@ -35,15 +39,6 @@ def gather(value: T, device: torch.device, group: dist.ProcessGroup) -> list[T]:
     own = torch.frombuffer(data.ljust(int(sizes.max())), dtype=torch.uint8).to(device)
     dist.all_gather(parts := [torch.empty_like(own) for _ in range(group.size())], own, group=group)
     return [pickle.loads(bytes(part.tolist())) for part in parts]  # the padding is not read
-
-
-def require_same(parameters: Sequence[Tensor], group: dist.ProcessGroup) -> None:
-    prints = [(tuple(p.shape), str(p.dtype), p.detach().flatten()[:8].tolist()) for p in parameters]
-    if len(set(gather(hashlib.sha256(repr(prints).encode()).digest(), parameters[0].device, group))) > 1:
-        raise ValueError(
-            "the ranks of the process group hold different parameters, so they cannot share the work; "
-            "start them from the same weights, as DDP does, or pass the group of ranks that are replicas"
-        )
 
 
 def where_state_is(
@@ -129,7 +124,11 @@ class Transfers:
 
     def _broadcast(self, bucket: list[Tensor], tensors: list[Tensor]) -> Callable[[], None]:
         layout, buffer, views = self._filled(bucket, tensors, tensors[0].dtype)
-        pending = send(weight_messages(layout), buffer, self._group)
+        messages = weight_messages(layout)
+        if buffer.dtype == torch.int16:  # neither gloo nor NCCL has it, and a copy may change bits that pose as floats
+            buffer = buffer.view(torch.uint8)
+            messages = [message._replace(size=2 * message.size, start=2 * message.start) for message in messages]
+        pending = send(messages, buffer, self._group)
 
         def finish() -> None:
             pending.wait()

@@ -13,8 +13,7 @@ from mindspeed_muon.optim import checks
 class CosineAnnealingWarmup(LRScheduler):
     """From `init_lr` up to `base_lr` in `warmup_steps`, then down to `anneal_lr` in `anneal_steps` more.
 
-    A group whose own rate is not `base_lr` is scaled in proportion during the warm-up and after the decay, but
-    its cosine ends at `anneal_lr` itself.
+    A group whose own rate is not `base_lr` follows the same curve, scaled in proportion.
     """
 
     def __init__(
@@ -41,7 +40,7 @@ class CosineAnnealingWarmup(LRScheduler):
             rate = self.init_lr + (self.base_lr - self.init_lr) * step / self.warmup_steps
         elif step < self.warmup_steps + self.anneal_steps:
             left = (1 + math.cos(math.pi * (step - self.warmup_steps) / self.anneal_steps)) / 2
-            return [self.anneal_lr + (peak - self.anneal_lr) * left for peak in self.base_lrs]
+            rate = self.anneal_lr + (self.base_lr - self.anneal_lr) * left
         else:
             rate = self.anneal_lr
         return [peak * rate / self.base_lr for peak in self.base_lrs]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -36,26 +36,31 @@ def needs_whole(rule: rules.Rule) -> bool:
     return isinstance(rule, rules.Muon | rules.AdaMuonForVectors)
 
 
-def check(named: dict[Tensor, str]) -> None:
-    """Raise on all ranks of a mesh if one of them cannot step its shard, or has other gradients than the rest."""
-    by_mesh = defaultdict(list)
-    for parameter in named:
-        by_mesh[parameter.device_mesh].append(parameter)  # type: ignore[attr-defined]
-    for mesh, parameters in by_mesh.items():
-        faults = [f"{named[p]} {reason}" for p in parameters if (reason := dtensors.why_not_stepped(p))]
-        stepped = {named[p]: repr((p.dtype, dtensors.layout(p)[1:])) for p in parameters if p.grad is not None}
-        found = replicas.gather((faults, stepped), torch.device(mesh.device_type), dtensors.process_group(mesh))
-        for fault in (fault for faults, _ in found for fault in faults):
-            raise ValueError(fault)
-        for name, _ in sorted(each for _, other in found for each in other.items() ^ found[0][1].items()):
-            raise ValueError(f"{name} has a gradient on only some ranks of its mesh; give the others one of zeros")
-
-
 class ShardedStep:
     """It keeps plans, and no tensor."""
 
     def __init__(self) -> None:
         self._plans: dict[object, list[TiledEngine]] = {}
+        self._agreed: dict[object, object] = {}  # each mesh's parameters, as its ranks last compared them
+
+    def check(self, named: dict[Tensor, str]) -> None:
+        """Raise on all ranks of a mesh if one of them cannot step its shard, or has other gradients than the rest.
+
+        A rank cannot tell by itself whether the others have changed, so every step asks, with one number.
+        """
+        by_mesh: dict[Any, dict[Tensor, str]] = defaultdict(dict)
+        for parameter, name in named.items():
+            by_mesh[parameter.device_mesh][parameter] = name  # type: ignore[attr-defined]
+        faults: list[str] = []
+        # The smallest first, so that a larger mesh hears of a fault in its parts.
+        for mesh in sorted(by_mesh, key=lambda mesh: mesh.size()):
+            seen = [(dtensors.layout(p), p.device, p.dtype, p.grad is None) for p in by_mesh[mesh]]
+            ranks = torch.device(mesh.device_type), dtensors.process_group(mesh)
+            if any(replicas.on_any_rank([bool(faults) or seen != self._agreed.get(mesh)], *ranks)):
+                faults = _faults(by_mesh[mesh], faults, *ranks)
+                self._agreed[mesh] = None if faults else seen
+        if faults:
+            raise ValueError(faults[0])
 
     def __call__(self, work: Sequence[Work]) -> None:
         key = tuple((w.rule, w.states[0].dtype, *w.records, *map(dtensors.layout, w.parameters)) for w in work)
@@ -68,6 +73,17 @@ class ShardedStep:
         overlap(rounds)
         for each, engine in pairs:
             engine.share_matrix_moments(each.states)
+
+
+def _faults(named: dict[Tensor, str], known: list[str], device: torch.device, group: dist.ProcessGroup) -> list[str]:
+    """The same list on all ranks of the group."""
+    own = known + [f"{name} {reason}" for p, name in named.items() if (reason := dtensors.why_not_stepped(p))]
+    stepped = {name: repr((p.dtype, dtensors.layout(p)[1:])) for p, name in named.items() if p.grad is not None}
+    found = replicas.gather((own, stepped), device, group)
+    uneven = sorted(name for _, other in found for name, _ in other.items() ^ found[0][1].items())
+    return [fault for faults, _ in found for fault in faults] + [
+        f"{name} has a gradient on only some ranks of its mesh; give the others one of zeros" for name in uneven
+    ]
 
 
 def _engines(work: Sequence[Work]) -> list[TiledEngine]:

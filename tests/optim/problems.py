@@ -1,11 +1,15 @@
 """Parameters with a fixed history of gradients, and optimizers for them."""
 
 import io
+from functools import partial
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
 
 from mindspeed_muon.optim import AdaMuon, Muon, MuonAdamW
+from tests.support import formulas
 from tests.support.whole import seeded
 
 SHAPES = [(16, 40), (40, 16), (6, 6)]
@@ -20,6 +24,23 @@ needs_fully_shard = pytest.mark.skipif(
     torch.__version__ < "2.8" or not hasattr(torch.cpu.Stream, "record_event"),
     reason="this torch's fully_shard lacks CPU support, or uneven shards under tensor parallelism",
 )
+FORMULAS = {
+    "Muon": partial(formulas.muon, nesterov=True, mode="shape_scaling", table="simple"),
+    "AdaMuon": formulas.adamuon,
+    "MuonAdamW muon": formulas.nanochat,
+    "MuonAdamW adamw": partial(formulas.adamw, betas=(0.9, 0.95)),
+}
+_meshes = {}
+
+
+def mesh_of(shape):
+    if shape not in _meshes:
+        _meshes[shape] = init_device_mesh("cpu", shape, mesh_dim_names=("a", "b", "c")[: len(shape)])
+    return _meshes[shape]
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
 
 
 def through_a_file(state):

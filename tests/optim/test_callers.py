@@ -13,10 +13,11 @@ from tests.support import formulas
 
 
 @each_optimizer
-def test_bf16_weights_are_rounded_once_so_that_decay_is_not_lost(make):
+def test_without_remainders_bf16_weights_are_rounded_once_so_that_decay_is_not_lost(make):
     narrow = parameters(SHAPES, torch.bfloat16)
     wide = [torch.nn.Parameter(parameter.detach().float()) for parameter in narrow]
     optimizers = [make(params, lr=0.02, weight_decay=0.05) for params in (narrow, wide)]
+    optimizers[0] = type(optimizers[0])(optimizers[0].param_groups, master_remainders=False)
     for step in range(10):
         for index, (one, other) in enumerate(zip(narrow, wide, strict=True)):
             one.grad = history(one.shape, index, 10)[step].bfloat16()
@@ -71,20 +72,26 @@ def test_muon_adamw_reads_nesterov_and_scale_mode():
         ("AdaMuon", {"momentum": 0.9}),
     ],
 )
-def test_an_option_that_would_never_be_read_is_refused_or_if_added_later_reported(name, options):
+def test_an_option_that_would_never_be_read_is_refused_also_if_added_later(name, options):
     with pytest.raises(ValueError, match=f"^{next(iter(options))}: .*never read"):
         MAKERS[name](parameters(SHAPES), **options)
     optimizer = MAKERS[name](parameters(SHAPES))
     optimizer.param_groups[0].update(options)
-    with pytest.warns(UserWarning, match="never reads it"):
+    with pytest.raises(ValueError, match=f"^{next(iter(options))}: .*never read"):
         optimizer.step()
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_callers_own_keys_pass_and_a_misspelt_option_is_pointed_out():
-    Muon([{"params": parameters(SHAPES), "name": "a", "initial_lr": 1, "lr_scale": 2, "use_muon": True, "ns_steps": 5}])
-    with pytest.warns(UserWarning, match="did you mean weight_decay"):
-        Muon([{"params": parameters(SHAPES), "weight_decy": 0.1}])
+def test_another_optimizers_option_passes_if_it_says_what_the_group_does_anyway():
+    Muon([{"params": parameters(SHAPES), "use_muon": True, "ns_steps": 5, "amsgrad": False}])
+
+
+def test_a_saved_key_that_never_had_an_effect_is_dropped_and_the_run_goes_on(capsys):
+    optimizer = Muon(params := parameters(SHAPES))
+    saved = optimizer.state_dict()
+    saved["param_groups"][0]["muon_lr"] = 0.1
+    optimizer.load_state_dict(saved)
+    assert "muon_lr=0.1, which has never had an effect" in capsys.readouterr().out
+    train(optimizer, params)
 
 
 def test_a_layout_option_that_is_set_after_the_first_step_is_read():
@@ -135,7 +142,7 @@ def test_numpy_numbers_train_and_resume(make, number):
     torch.testing.assert_close(train(resumed, copies, [3]), train(optimizer, params, [3]), rtol=0, atol=0)
 
 
-def test_a_state_goes_on_in_its_own_groups_when_the_model_is_now_sorted_otherwise():
+def test_a_state_goes_on_in_its_own_groups_when_the_model_is_now_sorted_otherwise(capsys):
     def groups(params, matrices):
         names, kinds = ["a", "b", "c"], {"muon": slice(matrices), "adamw": slice(matrices, None)}
         return [{"kind": kind, "params": params[part], "names": names[part]} for kind, part in kinds.items()]
@@ -144,8 +151,8 @@ def test_a_state_goes_on_in_its_own_groups_when_the_model_is_now_sorted_otherwis
     optimizer = MuonAdamW(groups(params, 2))
     copies = [torch.nn.Parameter(weight) for weight in train(optimizer, params)]
     resumed = MuonAdamW(groups(copies, 1))
-    with pytest.warns(UserWarning, match="treat these otherwise: b$"):
-        resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert capsys.readouterr().out.endswith("treat these otherwise: b\n")
     torch.testing.assert_close(train(resumed, copies, [3]), train(optimizer, params, [3]), rtol=0, atol=0)
 
 

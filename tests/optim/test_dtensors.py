@@ -11,7 +11,6 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -21,7 +20,18 @@ from torch.utils.flop_counter import FlopCounterMode
 from mindspeed_muon.cli.bench.measures import Allocations
 from mindspeed_muon.core import device
 from mindspeed_muon.optim import AdaMuon, DistMuonAdamW, Muon, MuonAdamW, parameter_groups
-from tests.optim.problems import MAKERS, history, needs_fully_shard, parameters, start, through_a_file, train
+from tests.optim.problems import (
+    FORMULAS,
+    MAKERS,
+    history,
+    mesh_of,
+    needs_fully_shard,
+    parameters,
+    start,
+    through_a_file,
+    train,
+    whole,
+)
 from tests.support import formulas
 from tests.support.spies import Collectives
 
@@ -40,23 +50,6 @@ CASES = [
     ((8, 5), None, None),
 ]
 VECTORS = [((7,), LINE, [S0]), ((1,), SQUARE, [R, S0])]
-FORMULAS = {
-    "Muon": partial(formulas.muon, nesterov=True, mode="shape_scaling", table="simple"),
-    "AdaMuon": formulas.adamuon,
-    "MuonAdamW muon": formulas.nanochat,
-    "MuonAdamW adamw": partial(formulas.adamw, betas=(0.9, 0.95)),
-}
-_meshes = {}
-
-
-def mesh_of(shape):
-    if shape not in _meshes:
-        _meshes[shape] = init_device_mesh("cpu", shape, mesh_dim_names=("a", "b", "c")[: len(shape)])
-    return _meshes[shape]
-
-
-def whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
 
 
 def placed(tensor, mesh, placements):
@@ -133,14 +126,14 @@ def _costs(cases, scratch_mb=16):
 
 
 @pytest.mark.parametrize("where", [(LINE, [S0]), (SQUARE, [R, S0]), (SQUARE, [S0, S1])])
-def test_each_matrix_is_orthogonalised_once_on_balanced_owners_in_two_collectives(ranks, where):
+def test_each_matrix_is_orthogonalised_once_on_balanced_owners_in_two_collectives_after_the_check(ranks, where):
     for layers in (4, 12):
         shapes = [(16, 40), (40, 16), (24, 24)] * layers
         params = parameters(shapes)
         with FlopCounterMode(display=False) as alone:
             train(Muon(params), params, [0])
         costs = ranks(4, _costs, [(shape, *where) for shape in shapes])
-        assert [each[:2] for each in costs] == [(alone.get_total_flops() / 4, 2)] * 4
+        assert [each[:2] for each in costs] == [(alone.get_total_flops() / 4, 3)] * 4
 
 
 @pytest.mark.parametrize("where", [(SQUARE, [R, S1]), (None, None)])
@@ -149,7 +142,8 @@ def test_scratch_stays_under_a_cap_that_is_far_below_the_model(ranks, where):
 
 
 def test_experts_that_lie_whole_on_their_owners_are_not_sent(ranks):
-    assert [collectives for _, collectives, _ in ranks(4, _costs, [((8, 6, 10), LINE, [S0])] * 3)] == [0] * 4
+    """The one collective is the check that all ranks have the same gradients."""
+    assert [collectives for _, collectives, _ in ranks(4, _costs, [((8, 6, 10), LINE, [S0])] * 3)] == [1] * 4
 
 
 class Model(nn.Module):
@@ -258,7 +252,7 @@ def _through_whole_states(way):
     elif way == "own":
         resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
         for moments in resumed.state.values():  # as a framework that offloads them does
-            moments.update({name: moment.double() for name, moment in moments.items()})
+            moments.update({name: moment.double() for name, moment in moments.items() if name != "step"})
     return _train(other, other_mesh, resumed, range(3, 5))
 
 

@@ -26,10 +26,10 @@ def master(optimizer, parameter):
 
 
 @each_optimizer
-def test_with_remainders_a_bf16_model_takes_the_steps_of_an_fp32_one(make):
+def test_a_bf16_model_takes_the_steps_of_an_fp32_one(make):
     short = parameters(SHAPES, torch.bfloat16)
     wide = [torch.nn.Parameter(parameter.detach().float()) for parameter in short]
-    ours, expected = make(short, master_remainders=True), make(wide)
+    ours, expected = make(short), make(wide)
     train(ours, short)
     for step in range(3):
         for index, parameter in enumerate(wide):
@@ -61,11 +61,11 @@ def test_a_resume_and_a_copy_are_bit_identical(make):
     assert torch.equal(masters[0], masters[1]) and torch.equal(masters[0], masters[2])
 
 
-def test_both_can_be_switched_at_a_load():
+def test_both_can_be_switched_at_a_load(capsys):
     params = parameters(SHAPES[:1], torch.bfloat16)
     train(narrow := Muon(params, **NARROW), params)
-    with pytest.warns(UserWarning, match="remainders are dropped"):
-        (plain := Muon(params)).load_state_dict(narrow.state_dict())
+    (plain := Muon(params, master_remainders=False)).load_state_dict(narrow.state_dict())
+    assert "remainders are dropped" in capsys.readouterr().out and "master_remainder" not in plain.state[params[0]]
     saved, widened = (each.state[params[0]]["momentum_buffer"] for each in (narrow, plain))
     assert widened.dtype == torch.float32 and torch.equal(widened, saved.float())
     cast = copy.deepcopy(narrow.state_dict())
@@ -110,7 +110,6 @@ def test_the_compiled_step_keeps_them_too():
     ("dtypes", "options", "message"),
     [
         ([torch.float32], {"master_remainders": True}, "master_remainders completes bf16"),
-        ([torch.bfloat16, torch.float16], {"master_remainders": True}, "master_remainders cannot serve.*float16"),
         ([torch.float32], {"state_dtype": torch.float16}, "state_dtype: got torch.float16"),
         ([torch.float64], {"state_dtype": torch.bfloat16}, "state_dtype cannot serve.*float64"),
     ],

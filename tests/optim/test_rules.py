@@ -1,10 +1,20 @@
 """Each optimizer against a formula in fp64, or against torch's own."""
 
+import math
+
 import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from mindspeed_muon.optim import AdaMuon, CosineAnnealingWarmup, Muon, MuonAdamW, adamw_step_fused, muon_step_fused
+from mindspeed_muon.optim import (
+    AdaMuon,
+    CosineAnnealingWarmup,
+    Muon,
+    MuonAdamW,
+    adamw_step_fused,
+    muon_step_fused,
+    parameter_groups,
+)
 from tests.optim.problems import history, parameters, start, train
 from tests.support import formulas
 
@@ -31,11 +41,21 @@ def muon_formula(lr=0.02, **settings):
         ({"momentum": 0.5, "nesterov": False, "backend_steps": 3}, {"momentum": 0.5, "nesterov": False, "steps": 3}),
         ({"scale_mode": "spectral", "coefficients": "cans"}, {"mode": "spectral", "table": "cans"}),
         ({"coefficients": [[1.5, -0.5, 0]] * 5}, {"table": [(1.5, -0.5, 0)] * 5}),
+        ({"coefficients": [[1.5, -0.5, 0]] * 7}, {"table": [(1.5, -0.5, 0)] * 7, "steps": 7}),
+        ({"coefficients": "deepseekv4"}, {"table": "deepseekv4", "steps": 10}),
+        ({"coefficients": "polar_express"}, {"table": "polar_express", "steps": 8}),
+        ({"coefficients": "deepseekv4", "backend_steps": 5}, {}),
     ],
 )
 def test_muon(arguments, formula):
     params = parameters(SHAPES)
     assert_follow(train(Muon(params, **arguments), params), muon_formula(**formula))
+
+
+def test_a_table_that_a_group_names_alone_runs_to_its_end():
+    params = parameters(SHAPES)
+    optimizer = Muon([{"params": params, "coefficients": "deepseekv4"}])
+    assert_follow(train(optimizer, params), muon_formula(table="deepseekv4", steps=10))
 
 
 def test_muon_is_exact_in_fp64():
@@ -126,7 +146,7 @@ def test_muon_step_fused(shape, red_dim, moment):
 
 def test_the_schedule_equals_torchs_three_schedulers_in_sequence():
     def rates(make):
-        optimizer = torch.optim.SGD([{"params": parameters([(1,)]), "lr": lr} for lr in (0.1, 0.3)])
+        optimizer = torch.optim.SGD(parameters([(1,)]), lr=0.1)
         scheduler, seen = make(optimizer), []
         for _ in range(20):
             seen += [group["lr"] for group in optimizer.param_groups]
@@ -144,3 +164,15 @@ def test_the_schedule_equals_torchs_three_schedulers_in_sequence():
 
     ours = rates(lambda optimizer: CosineAnnealingWarmup(optimizer, 0.01, 0.1, 0.02, 4, 10))
     assert ours == pytest.approx(rates(in_sequence))
+
+
+def test_the_schedule_scales_every_group_alike_and_jumps_in_none():
+    optimizer = MuonAdamW(parameter_groups(torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))))
+    peaks = [group["lr"] for group in optimizer.param_groups]
+    assert set(peaks) == {0.02, 3e-4}
+    scheduler = CosineAnnealingWarmup(optimizer, 0, 3e-4, 1e-5, 10, 20)
+    for step in range(40):
+        cosine = (1 + math.cos(math.pi * min(step - 10, 20) / 20)) / 2
+        share = step / 10 if step < 10 else cosine + (1 - cosine) / 30
+        assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([share * peak for peak in peaks])
+        optimizer.step(), scheduler.step()
