@@ -1,6 +1,7 @@
 """MindSpeed, laid over whichever Megatron it patches."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,10 +9,14 @@ import megatron.core.optimizer
 import torch
 from torch import Tensor
 
+from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.core.agreement import failing_together
 from mindspeed_muon.core.plan.records import Blocks
 from mindspeed_muon.hosts.adam import HostAdamW
 from mindspeed_muon.hosts.megatron import Megatron
+from mindspeed_muon.hosts.mindspeed_refusals import refuse_unsummed_norms
 from mindspeed_muon.mcore.layouts import Layouts
+from mindspeed_muon.mcore.optimizer import MuonOptimizer
 from mindspeed_muon.mcore.placed import PlacedParameter
 
 
@@ -31,6 +36,13 @@ class MindSpeedLayouts(Layouts):
 
 class MindSpeed(Megatron):
     layouts = MindSpeedLayouts()
+
+    def build_optimizer(
+        self, config: Any, model_chunks: Sequence[Any], muon: MuonConfig | None, **options: Any
+    ) -> MuonOptimizer:
+        with failing_together(ValueError):
+            refuse_unsummed_norms(model_chunks)
+        return super().build_optimizer(config, model_chunks, muon, **options)
 
     def adam(self, config: Any) -> HostAdamW:
         adam = megatron.core.optimizer.Adam

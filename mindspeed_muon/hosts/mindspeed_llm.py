@@ -1,20 +1,20 @@
 """MindSpeed-LLM, laid over MindSpeed. It has models, a training loop and a save of its own."""
 
 import importlib
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
 from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.hosts import tracker
 from mindspeed_muon.hosts.mindspeed import MindSpeed
 from mindspeed_muon.hosts.mindspeed_llm_hooks import await_weights_by_layer
 from mindspeed_muon.hosts.mindspeed_llm_layouts import MindSpeedLLMLayouts
-from mindspeed_muon.hosts.mindspeed_refusals import refuse_local_updates
-from mindspeed_muon.mcore.checkpoint import directory, disks
+from mindspeed_muon.hosts.mindspeed_refusals import refuse_local_updates, refuse_moving_reference
+from mindspeed_muon.mcore.checkpoint import disks
 from mindspeed_muon.mcore.optimizer import MuonOptimizer
+from mindspeed_muon.notices import notify
 
 
 class MindSpeedLLM(MindSpeed):
@@ -32,8 +32,8 @@ class MindSpeedLLM(MindSpeed):
                 f"--no-shared-storage: {args.save} is {count} separate folders, and no node could load its part "
                 f"of a {args.ckpt_format} checkpoint; use --ckpt-format torch, or save to shared storage"
             )
-        if getattr(args, "o2_gradient", False) and dist.get_rank() == 0:
-            warnings.warn("--o2-gradient has no effect, with any optimizer: MindSpeed-LLM never reads it", stacklevel=2)
+        if getattr(args, "o2_gradient", False):
+            notify("--o2-gradient has no effect, with any optimizer: MindSpeed-LLM never reads it")
         optimizer = super().build_optimizer(config, model_chunks, muon, **options)
         for chunk in model_chunks:
             await_weights_by_layer(chunk)
@@ -41,5 +41,20 @@ class MindSpeedLLM(MindSpeed):
 
     def protect_tracker(self) -> None:
         super().protect_tracker()
-        module: Any = importlib.import_module(self.own_checkpointing)
-        module.open = directory.opening_tracker_atomically(getattr(module, "open", open))
+        tracker.protect(importlib.import_module(self.own_checkpointing))
+
+    def further_patches(self) -> dict[str, Callable[..., Any]]:
+        return super().further_patches() | {
+            f"{self.checkpointing}.check_checkpoint_args": check_checkpoint_args_wrapper
+        }
+
+
+def check_checkpoint_args_wrapper(host_check: Callable[..., Any]) -> Callable[..., Any]:
+    """The host calls this on all ranks when it resumes, and not under --finetune."""
+
+    @wraps(host_check)
+    def check_checkpoint_args(saved_args: Any, *others: Any, **options: Any) -> Any:
+        refuse_moving_reference(importlib.import_module("megatron.training").get_args(), saved_args)
+        return host_check(saved_args, *others, **options)
+
+    return check_checkpoint_args

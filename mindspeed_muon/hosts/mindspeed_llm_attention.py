@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_muon.core.attention_logits import Packing
+from mindspeed_muon.core.weights.names import is_a
 from mindspeed_muon.mcore.attention import AttentionLayer
 
 _FLASH = "CustomDotProductAttentionImpl"
@@ -15,11 +16,6 @@ _HIDDEN_FROM_US = {
     "interleave_sliding_window": "--interleave-sliding-window hides some of the pairs that we would count",
     "attn_logit_softcapping": "--attn-logit-softcapping changes the logits after Q and K have met",
 }
-
-
-def is_a(module: object, *class_names: str) -> bool:
-    """By name, because each branch has only some of the classes."""
-    return any(kind.__name__ in class_names for kind in type(module).__mro__)
 
 
 def attention_layer(name: str, module: nn.Module) -> AttentionLayer:
@@ -40,6 +36,8 @@ class _Attention(AttentionLayer):
     def why_unmeasurable(self) -> str | None:
         if is_a(self.module, "DeepSeek4SelfAttention"):
             return "DeepSeek-V4 attends to compressed keys, and normalises Q and K"
+        if not self.is_self_attention:
+            return super().why_unmeasurable()
         if reason := next((text for name, text in _HIDDEN_FROM_US.items() if getattr(self._args, name, None)), None):
             return reason
         if self._args.position_embedding_type == "alibi":

@@ -1,6 +1,5 @@
 """What the weights of MindSpeed-LLM's layers are, as their forward passes read them."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +8,9 @@ from torch import nn
 
 from mindspeed_muon.core.plan import records
 from mindspeed_muon.core.plan.records import INPUTS, OUTPUTS, Blocks
+from mindspeed_muon.core.weights.names import is_a
 from mindspeed_muon.hosts.mindspeed import MindSpeedLayouts
-from mindspeed_muon.hosts.mindspeed_llm_attention import attention_layer, is_a
+from mindspeed_muon.hosts.mindspeed_llm_attention import attention_layer
 from mindspeed_muon.mcore.attention import AttentionLayer
 from mindspeed_muon.mcore.layouts import Wants, require_rows
 from mindspeed_muon.mcore.placed import PlacedParameter
@@ -22,9 +22,11 @@ _EXPERT_ADAPTERS = {"weight1_lora_a": None, "weight1_lora_b": OUTPUTS, "weight2_
 
 
 class MindSpeedLLMLayouts(MindSpeedLayouts):
-    def attentions(self, chunks: Sequence[nn.Module]) -> list[AttentionLayer]:
-        named = (item for index, chunk in enumerate(chunks) for item in chunk.named_modules(prefix=f"model{index}"))
-        return [attention_layer(name, m) for name, m in named if is_a(m, "Attention", "DeepSeek4SelfAttention")]
+    def attention(self, name: str, module: nn.Module) -> AttentionLayer:
+        return attention_layer(name, module)
+
+    def knows_matrix(self, placed: PlacedParameter) -> bool:
+        return placed.leaf in _EXPERT_ADAPTERS or super().knows_matrix(placed)
 
     def matrices(self, placed: PlacedParameter) -> Blocks:
         if placed.leaf in _EXPERT_ADAPTERS:

@@ -1,19 +1,67 @@
 """An attention layer as QK-clip sees it: where its logits come from, and which rows of which weights make them."""
 
-from typing import Any
+import re
+from collections.abc import Sequence
+from typing import Any, cast
 
 from torch import Tensor, nn
 
 from mindspeed_muon.core.attention_logits import Packing
+from mindspeed_muon.core.weights.names import is_a
 from mindspeed_muon.mcore.placed import own_linears
+
+_HOSTS = ("megatron", "mindspeed", "mindspeed_llm")
+_PLAIN_CORE = re.compile(r"\w*DotProductAttention(Impl)?|UlyssesContextAttention")
+_ATTENTION = re.compile(r"\w*Attention(With\w+)?")
+_WITHOUT_LOGITS = re.compile(r"Delta|Mamba|LinearAttention")
+
+
+def attention_modules(chunks: Sequence[nn.Module]) -> list[tuple[str, nn.Module]]:
+    """Whatever attends, whether we know it or not. Of a wrapper, the layer inside it."""
+    names: dict[nn.Module, str] = {}
+    for index, chunk in enumerate(chunks):
+        for name, module in _attending(f"model{index}", chunk):
+            names.setdefault(module, name)  # a model under PEFT holds its layers twice
+    return [(name, module) for module, name in names.items()]
+
+
+def _attending(name: str, module: nn.Module) -> list[tuple[str, nn.Module]]:
+    if _is_megatrons(module):
+        return [(name, module)]
+    inside = [found for key, child in module.named_children() for found in _attending(f"{name}.{key}", child)]
+    kinds = [kind.__name__ for kind in type(module).__mro__]
+    may_attend = name.endswith(".self_attention") or any(map(_ATTENTION.fullmatch, kinds))
+    if not may_attend or any(_is_megatrons(found) for _, found in inside):
+        return inside
+    has_logits = next(module.parameters(), None) is not None and not any(map(_WITHOUT_LOGITS.search, kinds))
+    return [(name, module)] if has_logits else []
+
+
+def _is_megatrons(module: nn.Module) -> bool:
+    return any(kind.__name__ == "Attention" and _is_a_hosts(kind) for kind in type(module).__mro__)
+
+
+def _is_a_hosts(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in _HOSTS
+
+
+def _definer(module: nn.Module, method: str) -> type:
+    """The class whose code runs when the method is called."""
+    return next(kind for kind in type(module).__mro__ if method in vars(kind))
 
 
 class AttentionLayer:
     """For Megatron's own layers. A host with others overrides these answers."""
 
     def __init__(self, name: str, module: Any) -> None:
-        self.name, self.module, self.config = name, module, module.config
-        self.is_latent = bool(self.config.multi_latent_attention)
+        self.name, self.module, self.config = name, module, cast(Any, getattr(module, "config", None))
+        self.is_latent = is_a(module, "MultiLatentAttention")
+        self.is_self_attention = _is_megatrons(module) and is_a(module, "SelfAttention", "MLASelfAttention")
+
+    @property
+    def has_foreign_core(self) -> bool:
+        """Its core attention is not the host's, so only a trial can show which pairs of tokens meet in it."""
+        return not _is_a_hosts(_definer(self.module.core_attention, "forward"))
 
     @property
     def units(self) -> int:
@@ -31,6 +79,8 @@ class AttentionLayer:
     def why_unmeasurable(self) -> str | None:
         """What would make the maximum that we take differ from the one that attention sees."""
         config = self.config
+        if not self.is_self_attention and not is_a(self.module, "CrossAttention"):
+            return f"{self.name} is a {type(self.module).__name__}, and we do not know which tokens it lets meet"
         if self.module.attention_type != "self" or "causal" not in self.module.attn_mask_type.name:
             return f"{self.name} is not causal self-attention"
         switches = (getattr(config, name, False) for name in ("enable_cuda_graph", "external_cuda_graph"))
@@ -38,7 +88,28 @@ class AttentionLayer:
             return "--enable-cuda-graph, --external-cuda-graph and --cuda-graph-impl replay attention without its hooks"
         if getattr(config, "experimental_attention_variant", None) == "dsa":
             return "sparse attention hides some of the pairs that we would count"
+        core = _definer(self.module.core_attention, "forward").__name__
+        if not self.has_foreign_core and not _PLAIN_CORE.fullmatch(core):
+            return f"{self.name} attends through {core}, and we do not know which tokens that lets meet"
+        if getattr(config, "attn_logit_softcapping", None):
+            return "--attn-logit-softcapping changes the logits after Q and K have met"
         return None
+
+    def why_call_is_unmeasurable(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """From the arguments of core attention, which may overrule the layer's own settings."""
+        mask_type = kwargs.get("attn_mask_type", args[4] if len(args) > 4 else None)
+        if "causal" not in getattr(mask_type, "name", "causal"):
+            return f"{self.name} is not causal self-attention"
+        if kwargs.get("attention_bias", args[5] if len(args) > 5 else None) is not None:
+            return f"{self.name} adds a bias to its logits"
+        if getattr(self.config, "position_embedding_type", None) == "alibi":
+            return "ALiBi changes the logits after Q and K have met"
+        return None
+
+    def foreign_projection(self) -> str | None:
+        """The class, if not a host's, whose code makes Q and K from the weights. It may normalise or reorder them."""
+        definers = (_definer(self.module, method) for method in ("forward", "get_query_key_value_tensors"))
+        return next((kind.__name__ for kind in definers if not _is_a_hosts(kind)), None)
 
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor, Packing | None]:
         """From the arguments of core attention: Q and K as [tokens, batch, heads, size], and their packing."""

@@ -18,6 +18,7 @@ from mindspeed_muon.core.plan.storage import Shard
 from mindspeed_muon.core.rules import matrix_rule, scalar_rule
 from mindspeed_muon.mcore.buckets import WeightSync
 from mindspeed_muon.mcore.checkpoint.header import adam_settings
+from mindspeed_muon.mcore.doubts import why_not_routed
 from mindspeed_muon.mcore.host import Host
 from mindspeed_muon.mcore.host_buckets import HostWeightSync, slices_of, slicing_groups, why_not_sliced
 from mindspeed_muon.mcore.inner_optimizer import InnerOptimizer
@@ -75,7 +76,7 @@ def examine(
             muon = adjusted(muon, layer_wise=True)
         host.check(muon, config, chunks[0].ddp_config, chunks[0].config)
         grouping = Grouping(config, muon, overrides, host.scheduler_applies_lr_mult, dict(kept_rules or {}))
-        router = Router(muon, host.layouts, topology, grouping.declared_muon)
+        router = Router(muon, host.layouts, topology, grouping.declared_muon, grouping.kept_rules)
         hide_decisions(chunks)
         parameters = router.route(chunks)
         show_decisions(parameters)
@@ -110,6 +111,7 @@ def examine(
     )
     _check_requests(owned, router, has_attention=bool(probe.attentions))
     _check_partners(owned)
+    owned.doubt = why_not_routed(trainable)
     return owned, grouping, probe
 
 

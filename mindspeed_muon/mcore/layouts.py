@@ -3,34 +3,29 @@
 A host with layers of its own overrides these answers.
 """
 
-import re
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
 
 import torch.distributed as dist
-from megatron.core.transformer.attention import Attention
+from megatron.core.transformer.moe.router import Router
 from torch import nn
 
-from mindspeed_muon.config import integer_from
 from mindspeed_muon.core.plan import records
 from mindspeed_muon.core.plan.records import INPUTS, OUTPUTS, Blocks
-from mindspeed_muon.mcore.attention import AttentionLayer
+from mindspeed_muon.core.weights.layouts import CONVOLUTIONS
+from mindspeed_muon.mcore.attention import AttentionLayer, attention_modules
 from mindspeed_muon.mcore.placed import PlacedParameter
 
 Wants = Callable[[str], bool]  # whether a split is switched on; asking also notes that the model has a use for it
 UNKNOWN_AXIS = -1
 
-_MATRIX_NAME = re.compile(r"(.*_)?(weights?|proj|kernel|w|lora_[ab])\d*(_.*)?", re.IGNORECASE)
-_TABLE_NAME = re.compile(r"embed|norm|bias|table|token", re.IGNORECASE)
 _PARTITIONS = {"output_size": OUTPUTS, "input_size": INPUTS, "num_embeddings": OUTPUTS}
 _MODES = {"linear_fc1": OUTPUTS, "column": OUTPUTS, "linear_fc2": INPUTS, "row": INPUTS}
 
 
 class Layouts:
     def attentions(self, chunks: Sequence[nn.Module]) -> list[AttentionLayer]:
-        named = (item for index, chunk in enumerate(chunks) for item in chunk.named_modules(prefix=f"model{index}"))
-        return [self.attention(name, module) for name, module in named if isinstance(module, Attention)]
+        return [self.attention(name, module) for name, module in attention_modules(chunks)]
 
     def attention(self, name: str, module: nn.Module) -> AttentionLayer:
         return AttentionLayer(name, module)
@@ -45,19 +40,20 @@ class Layouts:
             or placed.within.endswith(("output_layer", "_embeddings"))
         )
 
-    def is_hidden_matrix(self, placed: PlacedParameter, tp_size: int) -> bool:
-        """Whether a parameter with the axes of a matrix multiplies activations. A table is used element by element."""
-        whole = list(placed.shape[-2:])
-        if (axis := self.tp_axis(placed, ())) in (OUTPUTS, INPUTS):
-            whole[axis or 0] *= tp_size
-        is_head = placed.within.endswith(("_head", "score"))
-        is_norm = placed.role == "weight" and re.search(r"Norm(\d[dD])?$", type(placed.module).__name__)
-        if is_head or is_norm or min(whole) == 1 or _TABLE_NAME.search(placed.leaf):
-            return False
-        return placed.in_experts or bool(_MATRIX_NAME.fullmatch(placed.leaf))
+    def knows_matrix(self, placed: PlacedParameter) -> bool:
+        """Whether this is one of the host's matrices that `core.weights` cannot read, and `matrices` can."""
+        is_of_experts = placed.expert_layer is not None and placed.role == "weight"
+        return is_of_experts or (isinstance(placed.module, Router) and placed.leaf == "weight")
+
+    def is_thin(self, placed: PlacedParameter, sides: list[int], tp_size: int) -> bool:
+        """Whether a matrix with these sides on this rank has a single row or column over all TP ranks."""
+        axis = self.tp_axis(placed, ())
+        return any(size * (tp_size if index == axis else 1) == 1 for index, size in enumerate(sides))
 
     def matrices(self, placed: PlacedParameter) -> Blocks:
         """As the forward pass reads the parameter, before any split."""
+        if isinstance(placed.module, CONVOLUTIONS):
+            return Blocks(placed.shape[0], math.prod(placed.shape[1:]))
         if len(placed.shape) == 3:
             return self._stacked_experts(placed)
         if placed.is_fused_experts:
@@ -100,8 +96,8 @@ class Layouts:
             return None
         if not blocks:
             return OUTPUTS
-        axis = getattr(placed.tensor, "partition_dim", -1) - (len(placed.shape) - 2)
-        return UNKNOWN_AXIS if axis < 0 else axis ^ blocks[0].input_first
+        axis = getattr(placed.tensor, "partition_dim", -1) - _leading_axes(placed)
+        return UNKNOWN_AXIS if axis not in (OUTPUTS, INPUTS) else axis ^ blocks[0].input_first
 
     def experts_input_first(self, placed: PlacedParameter, experts: int) -> Blocks:
         """Whatever its shape, fc1 is viewed as [experts, hidden, -1] and fc2 as [experts, -1, hidden]."""
@@ -131,15 +127,7 @@ class Layouts:
         parts = records.qkv_parts(model.num_attention_heads // groups, model.kv_channels, per_head, gated)
         layout = f"{groups} query groups of {sum(parts)} rows on {ranks} TP ranks"
         require_rows(placed, fused, groups * sum(parts) // ranks, layout, "add --muon-no-split-qkv to keep it whole")
-        if groups >= ranks:
-            return records.interleaved_blocks(groups // ranks, parts, fused.inputs, per_head)
-        if tp is None:
-            if per_head:
-                raise ValueError(
-                    f"--muon-split-per-head: TP cuts the heads of {placed.name}; use --muon-tp-mode duplicated"
-                )
-            return (fused,)
-        return records.blocks_across_ranks(groups, parts, fused.inputs, per_head, tp.rank(), ranks)
+        return grouped_blocks(placed, fused, groups, parts, ranks, per_head, tp)
 
     def _stacked_experts(self, placed: PlacedParameter) -> Blocks:
         """The hidden size tells which axis is the input. Failing that, outputs come first as in nn.Linear."""
@@ -151,42 +139,30 @@ class Layouts:
         return Blocks(outputs, inputs, count=count, input_first=input_first)
 
 
-def declared_blocks(placed: PlacedParameter, fused: Blocks) -> tuple[Blocks, ...]:
-    """`muon_blocks` lists the outputs of each matrix in this rank's shard. The pattern may repeat."""
-    parts: Any = getattr(placed.tensor, "muon_blocks", None)
-    if parts is None:
-        return ()
-    is_list = isinstance(parts, list | tuple) and parts and all(map(integer_from(1).accepts, parts))
-    repeats, rest = divmod(fused.outputs, sum(parts)) if is_list else (0, 1)
-    if rest or (repeats > 1 and fused.input_first):
-        raise ValueError(
-            f"{placed.global_name} has muon_blocks = {parts!r}; give a list of positive integers whose sum "
-            f"{'is' if fused.input_first else 'divides'} its {fused.outputs} outputs on this rank"
-        )
-    return _cut(fused, repeats, list(map(int, parts)))
+def grouped_blocks(
+    placed: PlacedParameter,
+    fused: Blocks,
+    groups: int,
+    parts: Sequence[int],
+    ranks: int,
+    per_head: bool,
+    tp: dist.ProcessGroup | None,
+) -> tuple[Blocks, ...]:
+    """For a weight of `groups` repeats of `parts`, whose rows are cut over `ranks`."""
+    if groups >= ranks:
+        return records.interleaved_blocks(groups // ranks, parts, fused.inputs, per_head)
+    if tp is None:
+        if per_head:
+            raise ValueError(
+                f"--muon-split-per-head: TP cuts the heads of {placed.name}; use --muon-tp-mode duplicated"
+            )
+        return (fused,)
+    return records.blocks_across_ranks(groups, parts, fused.inputs, per_head, tp.rank(), ranks)
 
 
-def flagged_blocks(placed: PlacedParameter, fused: Blocks, word: str, shards: int) -> tuple[Blocks, ...]:
-    """A word of --muon-blocks speaks of the whole weight, so that it means the same at every TP size.
-
-    TP cuts the outputs into `shards`. Each shard has whole groups, or without groups a part of every matrix.
-    """
-    listed, _, given = word.rpartition("=")[2].partition("/")
-    rows, groups = [int(each) for each in listed.split(",")], int(given or shards)
-    if sum(rows) != fused.outputs * shards:
-        fault = f"the rows must add up to its {fused.outputs * shards} outputs over all tensor-parallel ranks"
-    elif groups % shards or any(each % groups for each in rows):
-        fault = f"its {shards} tensor-parallel shards and {groups} groups cannot share those rows out evenly"
-    elif groups > shards and fused.input_first:
-        fault = "it is stored with its inputs first, and cannot be cut in groups"
-    else:
-        return _cut(fused, groups // shards, [each // groups for each in rows])
-    raise ValueError(f"--muon-blocks {word!r} does not fit {placed.global_name}: {fault}")
-
-
-def _cut(fused: Blocks, repeats: int, parts: list[int]) -> tuple[Blocks, ...]:
-    blocks = records.interleaved_blocks(repeats, parts, fused.inputs)
-    return tuple(replace(each, count=fused.count, input_first=fused.input_first) for each in blocks)
+def _leading_axes(placed: PlacedParameter) -> int:
+    """Those before the matrix's own: one, that of the experts, for a stack."""
+    return 0 if isinstance(placed.module, CONVOLUTIONS) else len(placed.shape) - 2
 
 
 def require_rows(placed: PlacedParameter, fused: Blocks, rows: int, layout: str, way_out: str) -> None:

@@ -51,18 +51,19 @@ class Monitor:
 
         return watched
 
-    def metrics(self, maxima: Sequence[Tensor]) -> dict[str, float]:
+    def metrics(self, maxima: Sequence[Tensor], saw_every_layer: bool) -> dict[str, float]:
         """For the whole model, and the same on every rank."""
         for shard, before in self._before.items():
             change = shard.state().read(MASTER).cpu() - before
             self._add(f"update-rms/{_kind(shard)}", float(change.square_().sum()), change.numel())
         logit = max((float(layer.max()) for layer in maxima), default=-math.inf)
-        sums, seconds, logits = zip(*gather((self._sums, self._seconds, logit)), strict=True)
+        own = self._sums, self._seconds, logit, saw_every_layer
+        sums, seconds, logits, are_whole = zip(*gather(own), strict=True)
         metrics = {}
         for name in sorted({name for each in sums for name, _ in each}):
             mean = sum(each[name, "total"] for each in sums) / sum(each[name, "count"] for each in sums)
             metrics[name] = math.sqrt(mean) if name.startswith("update-rms") else mean
-        if max(logits) > -math.inf:
+        if all(are_whole) and max(logits) > -math.inf:
             metrics["max-attention-logit"] = max(logits)
         metrics.update({f"seconds/{name}": max(each[name] for each in seconds) for name in self._seconds})
         return {f"muon/{name}": value for name, value in metrics.items()}

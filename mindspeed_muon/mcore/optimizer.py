@@ -111,6 +111,8 @@ class MuonOptimizer(MegatronOptimizer):
 
     @torch.no_grad()
     def prepare_grads(self) -> bool:
+        if self.owned.doubt:
+            raise ValueError(self.owned.doubt)
         self.report()
         self.finish_weight_sync()  # weights that are on their way are still being read
         with self._timed("optimizer-copy-to-main-grad"):
@@ -177,7 +179,7 @@ class MuonOptimizer(MegatronOptimizer):
                 self._probe.clip(maxima, self.owned.shards)
         self._publish_weights()
         if monitor:
-            self.metrics, self._monitor = monitor.metrics(maxima), None
+            self.metrics, self._monitor = monitor.metrics(maxima, self._probe.saw_every_layer), None
         self.owned.steps += 1
         self._restart_probe()
         return True

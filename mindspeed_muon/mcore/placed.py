@@ -6,10 +6,9 @@ from typing import Any, cast
 
 from torch import nn
 
-_LAYER = re.compile(
-    r"linear_\w+|[qkv]_proj|in_proj_\w+|output_layer|\w+_embeddings|(binary|classification|multichoice|value)_head|score"
-)
-_ADAPTER = re.compile(r"lora|adapter|ia3", re.IGNORECASE)
+from mindspeed_muon.core.weights import names
+
+_LAYER = re.compile(r"linear_\w+|[qkv]_proj|in_proj_\w+|output_layer|(word|position|tokentype)_embeddings")
 
 
 class PlacedParameter:
@@ -66,7 +65,7 @@ def own_linears(layer: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     sizes = {
         (name, module): max((p.numel() for p in module.parameters(recurse=False) if p.ndim > 1), default=0)
         for name, module in layer.named_modules()
-        if not _ADAPTER.search(name)
+        if not names.ADAPTER.search(name)
     }
     return (named for named, size in sizes.items() if 0 < size == max(sizes.values()))
 

@@ -15,6 +15,7 @@ from mindspeed_muon.core.device import scratch_bytes
 from mindspeed_muon.core.plan.slices import boxes
 from mindspeed_muon.core.state import MASTER, opened
 from mindspeed_muon.mcore.attention import AttentionLayer, scaled_parameters
+from mindspeed_muon.mcore.attention_trial import why_not_causal
 from mindspeed_muon.mcore.kernel_maxima import Maxima, listen, tells_maxima
 from mindspeed_muon.mcore.shards import OwnedShard
 from mindspeed_muon.mcore.topology import Topology
@@ -24,6 +25,7 @@ _NOT_UNDER_CP = (
     "(Transformer Engine's does with --log-max-attention-logit, "
     "and Ascend's --use-flash-attn without packing or --use-fusion-attn-v2)"
 )
+_FIRST_TRIAL = 32  # tokens; a window that is longer shows in the trial at the run's own length
 
 
 class LogitProbe:
@@ -39,18 +41,46 @@ class LogitProbe:
         self._ran: set[AttentionLayer] = set()
         self._listening, self._heard = ExitStack(), Maxima()
         wanted = attentions if config.qk_clip or config.log_interval else []
-        reason = next(filter(None, (layer.why_unmeasurable() for layer in wanted)), None)
-        if topology.cp_size > 1 and not all(tells_maxima(each.module.core_attention, each.config) for each in wanted):
-            reason = _NOT_UNDER_CP
-        if reason and config.qk_clip:
-            raise ValueError(f"--qk-clip would miss the largest logit: {reason}; remove one of them")
+        self._tried: dict[AttentionLayer, int] = {}  # the most tokens at which a foreign core has passed its trial
+        self._reason = reason = next(filter(None, map(self._why_unmeasurable, wanted)), None)
+        self._refuse_if_unmeasurable()
         self._measured = [] if reason else wanted
         # For each weight to scale: the number of its layer, and the exponent of each row of one unit.
         self._targets: dict[nn.Parameter, tuple[int, Tensor]] = {}
         for index, layer in enumerate(attentions if config.qk_clip else []):
             self._targets |= {weight: (index, rows) for weight, rows in self._rows_to_scale(layer).items()}
 
+    def _why_unmeasurable(self, layer: AttentionLayer) -> str | None:
+        tells = tells_maxima(getattr(layer.module, "core_attention", None), layer.config)
+        if self._topology.cp_size > 1 and not tells:
+            return _NOT_UNDER_CP
+        if reason := layer.why_unmeasurable():
+            return reason
+        is_planned_only = next(layer.module.parameters()).is_meta
+        return None if tells or is_planned_only else self._why_not_causal(layer, _FIRST_TRIAL)
+
+    def _why_not_causal(
+        self, layer: AttentionLayer, tokens: int, has_mask: bool = True, is_packed: bool = False
+    ) -> str | None:
+        if not layer.has_foreign_core:
+            return None
+        if is_packed:
+            return f"we do not know whether {type(layer.module.core_attention).__name__} keeps packed sequences apart"
+        if tokens <= self._tried.get(layer, 0):
+            return None
+        self._tried[layer] = tokens
+        return why_not_causal(layer, tokens, has_mask)
+
+    def _refuse_if_unmeasurable(self) -> None:
+        if self._reason and self._config.qk_clip:
+            raise ValueError(f"--qk-clip would miss the largest logit: {self._reason}; remove that, or --qk-clip")
+
     def _rows_to_scale(self, layer: AttentionLayer) -> dict[nn.Parameter, Tensor]:
+        if kind := layer.foreign_projection():
+            raise ValueError(
+                f"--qk-clip cannot tell which rows of which weights make Q and K in {layer.name}, since {kind} "
+                "computes them in its own way; remove --qk-clip"
+            )
         if layer.normalizes_heads():
             raise ValueError("--qk-clip has no effect under --qk-layernorm, which undoes the scaling; remove one")
         rows, sharing = {}, layer.ranks_per_unit
@@ -99,13 +129,22 @@ class LogitProbe:
             return
         else:
             query, key, packing = layer.inputs(args, kwargs)
+            has_mask = kwargs.get("attention_mask", args[3] if len(args) > 3 else None) is not None
+            self._reason = self._reason or layer.why_call_is_unmeasurable(args, kwargs)
+            self._reason = self._reason or self._why_not_causal(layer, len(query), has_mask, packing is not None)
             scratch = scratch_bytes(query.device.type, self._config.scratch_mb)
             unscaled = largest_logits(query, key, scratch, layer.window(), packing, self._config.fused_kernels)
             heads = layer.scale(query.shape[-1]) * unscaled
         largest = heads.view(layer.units, -1).amax(1)
         self._largest[layer] = torch.maximum(self._largest.get(layer, largest), largest)
 
+    @property
+    def saw_every_layer(self) -> bool:
+        """Else the largest of the maxima may not be the model's."""
+        return not self._reason and self._ran <= self._largest.keys()
+
     def check(self) -> None:
+        self._refuse_if_unmeasurable()
         if self._config.qk_clip and (missed := self._ran - self._largest.keys()):
             name = min(layer.name for layer in missed)
             cause = _NOT_UNDER_CP if self._topology.cp_size > 1 else "which ran without calling its core_attention"

@@ -9,7 +9,7 @@ from mindspeed_muon.config import ADAMW_RMS
 from mindspeed_muon.core.agreement import gather
 from mindspeed_muon.mcore.explain import explanation
 from mindspeed_muon.mcore.parameter_groups import Grouping
-from mindspeed_muon.mcore.routing import TABLE
+from mindspeed_muon.mcore.routing import TABLE, UNKNOWN
 from mindspeed_muon.mcore.shards import RankState
 
 
@@ -20,7 +20,7 @@ def print_report(owned: RankState, grouping: Grouping) -> None:
         counts[shard.rule.name, "elements"] += shard.shard.size
         if shard.shard.start == 0 and owned.topology.tp_group(shard.record).rank() == 0:
             counts[shard.rule.name, "parameters"] += 1
-    tables = {p.placed.name_pattern for p in owned.trainable if p.reason == TABLE}
+    tables = {p.placed.name_pattern for p in owned.trainable if p.reason in (TABLE, UNKNOWN)}
     held = [sum(shard.state().nbytes(on_host) for shard in owned.shards) for on_host in (False, True)]
     own = counts, *held, _step_sizes(owned), tables
     all_counts, sizes, host_sizes, all_ratios, all_tables = zip(*gather(own), strict=True)

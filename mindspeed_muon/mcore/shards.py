@@ -139,6 +139,7 @@ class RankState:
     storage: dict[ModelParameter, Storage] = field(default_factory=dict)
     shards: list[OwnedShard] = field(default_factory=list)
     offload: Offload | None = None
+    doubt: str | None = None  # why no step may be taken, unless a checkpoint settles the rules
     steps: int = 0
     gradient_norm: float = 0.0  # of the last clipped gradient that was not all zeros
 

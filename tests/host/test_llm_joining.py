@@ -93,3 +93,15 @@ def test_lu_lora_is_refused():
 
 def test_a_flag_that_the_host_never_reads_is_named():
     assert "--o2-gradient has no effect, with any optimizer" in train(1, f"{FLAGS} --o2-gradient").text
+
+
+def test_dpo_resumes_exactly_with_its_reference_and_is_refused_without(tmp_path):
+    train(1, f"{DENSE} --save {tmp_path}/base")
+    flags = f"{FLAGS} --stage dpo --is-pairwise-dataset"
+    first = train(1, f"{flags} --load {tmp_path}/base --finetune --save {tmp_path}/dpo")
+    (tmp_path / "dpo/latest_checkpointed_iteration.txt").write_text("2")
+    flags += f" --load {tmp_path}/dpo"
+    for reference in ("", f"--ref-model {tmp_path}/dpo/"):
+        log = launch(1, f"{flags} {reference}")
+        assert log.status != 0 and not log.losses and "give --ref-model the checkpoint" in log.text, log.text[-2000:]
+    assert train(1, f"{flags} --ref-model {tmp_path}/base").losses == first.losses[2:] != []

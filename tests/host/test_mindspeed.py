@@ -58,6 +58,14 @@ def reset_parameters(norm, real=torch.nn.LayerNorm.reset_parameters):
     norm.weight.sequence_parallel = norm.bias.sequence_parallel = True
 torch.nn.LayerNorm.reset_parameters = reset_parameters
 """
+UNTAG_LAYER_NORM = """
+from megatron.core.distributed import DistributedDataParallel
+def wrap(chunk, config, ddp_config, module, *args, real=DistributedDataParallel.__init__, **kwargs):
+    for parameter in module.parameters():
+        vars(parameter).pop("sequence_parallel", None)
+    real(chunk, config, ddp_config, module, *args, **kwargs)
+DistributedDataParallel.__init__ = wrap
+"""
 REPATCH = "import mindspeed.megatron_adaptor as adaptor\nhasattr(adaptor, 'repatch') and adaptor.repatch({})\n"
 
 
@@ -90,6 +98,12 @@ def test_features_that_touch_the_step_or_checkpoints_train_and_resume(tmp_path, 
     log = pretrain(2, f"{flags} --save {tmp_path}", set_up)
     assert_same_run(log, pretrain(2, FLAGS))
     assert_same_run(pretrain(2, f"{flags} {resuming(tmp_path)}", set_up), log, skipped=3, exact=True)
+
+
+def test_a_norm_whose_gradient_is_not_summed_under_sequence_parallelism_is_refused():
+    flags = f"{MUON} {ROPE} --tensor-model-parallel-size 2 --sequence-parallel"
+    log = launch(2, flags, FAKE_NPU + OURS + UNTAG_LAYER_NORM)
+    assert log.status != 0 and not log.losses and "use --normalization RMSNorm" in log.text, log.text[-2000:]
 
 
 def test_a_feature_that_cannot_work_is_refused_by_name():

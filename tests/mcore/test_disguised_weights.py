@@ -1,6 +1,8 @@
 """Weights that are not what their shape or the end of their name says."""
 
+import contextlib
 import copy
+import io
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from torch import nn
 from mindspeed_muon import MuonConfig
 from mindspeed_muon.mcore import build_optimizer
 from tests.support import runs
-from tests.support.runs import LLAMA, MOE, ep, tp
+from tests.support.runs import LLAMA, MOE, ep, pp, tp
 
 
 class Wrapped(nn.Module):
@@ -57,8 +59,6 @@ def test_wrapped_and_copied_layers_keep_their_roles_and_tables_take_the_scalar_r
         "self_attention.linear_proj.weight": ([32], 1),
         "mlp.linear_fc1.base_layer.base_layer.weight": ([24, 24], 0),
         "mlp.linear_fc2.weight": ([32], 1),
-        "w_gate": ([4], None),
-        "down_proj": ([4], None),
     }
     assert records["output_layer.base_layer.weight"].tp_axis == 0
 
@@ -120,12 +120,47 @@ def test_what_would_quietly_miss_a_weight_is_refused(ranks, flags, prepare, name
     assert all(named in message for message in ranks(2, _refusal, flags, prepare))
 
 
-def _warnings(flags):
-    with pytest.warns(UserWarning) as caught:
+def _printed(flags):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
         runs.make_trainer(flags)
-    return [str(warning.message) for warning in caught]
+    return output.getvalue()
 
 
 def test_decay_for_norms_that_the_model_lacks_is_reported(ranks):
-    (messages,) = ranks(1, _warnings, "--apply-wd-to-qk-layernorm")
-    assert any("--apply-wd-to-qk-layernorm has no effect" in message for message in messages)
+    (printed,) = ranks(1, _printed, "--apply-wd-to-qk-layernorm")
+    assert "--apply-wd-to-qk-layernorm changes nothing" in printed
+
+
+class QuantizedTensor(nn.Parameter):
+    """As Transformer Engine's: it reports the dtype that it computes in."""
+
+
+class MXFP8Tensor(QuantizedTensor):
+    pass
+
+
+class Packed(nn.Parameter):
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+        raise NotImplementedError
+
+
+def _with_a_weight_of_class(kind, frozen):
+    _, config, (model,) = runs.make_models(f"--bf16 {pp(2)}")
+    weight = model.module.decoder.layers[0].mlp.linear_fc1.weight.requires_grad_(not frozen)
+    chunk = DistributedDataParallel(config, DistributedDataParallelConfig(), model)
+    if torch.distributed.get_rank() == 1:
+        weight.__class__ = kind
+    try:
+        build_optimizer(OptimizerConfig(bf16=True), [chunk], MuonConfig())
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+@pytest.mark.parametrize("kind", [MXFP8Tensor, Packed])
+def test_a_quantized_weight_is_refused_by_its_class_on_every_rank_unless_it_is_frozen(ranks, kind):
+    assert all(
+        f"linear_fc1.weight is a {kind.__name__}" in text for text in ranks(2, _with_a_weight_of_class, kind, False)
+    )
+    assert ranks(2, _with_a_weight_of_class, kind, True) == [None, None]

@@ -1,6 +1,9 @@
 """What Megatron has added since 0.12, on the release that is installed."""
 
+import dataclasses
+import importlib
 import math
+from types import SimpleNamespace
 
 import megatron.core.optimizer
 import pytest
@@ -196,3 +199,64 @@ def _first_norm(instances):
 
 def test_a_first_batch_that_the_schedule_has_begun_to_sum_is_summed_once(ranks):
     assert ranks(4, _first_norm, 2) == pytest.approx(ranks(4, _first_norm, 1))
+
+
+def declare_three_matrices(model):
+    from megatron.core.transformer.qkv_layout import QKVLayout
+
+    model.decoder.layers[0].mlp.linear_fc1.weight.qkv_layout = QKVLayout(1, (32, 8, 8), (8,) * 6)
+
+
+@since(21)
+def test_the_hosts_qkv_layout_is_followed_on_any_weight(ranks):
+    ((start, weights, *_),) = ranks(1, _one_step, declare_three_matrices)
+    name = "decoder.layers.0.mlp.linear_fc1.weight"
+    tensors = weights[name], start[name], whole.seeded(name, (48, 32), 0)
+    for actual, first, gradient in zip(*(tensor.split([32, 8, 8]) for tensor in tensors), strict=True):
+        formulas.assert_moved_to(actual, formulas.muon(first, [gradient], 0.1, 0.5), first)
+
+
+def use_deepseek_v4_attention(model):
+    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+    from megatron.core.transformer import MLATransformerConfig
+    from megatron.core.transformer.spec_utils import build_module
+
+    class Duplicated(ColumnParallelLinear):
+        def __init__(self, *sizes, parallel_mode, **options):
+            super().__init__(*sizes, **options)
+
+    package = "megatron.core.transformer.experimental_attention_variant.deepseek_v4_hybrid_attention"
+    specs = importlib.import_module(f"{package}_module_specs")
+    importlib.import_module(package).TELinear = Duplicated  # all that the layer needs of Transformer Engine
+
+    common = {field.name: getattr(model.config, field.name) for field in dataclasses.fields(model.config)}
+    sizes = {"q_lora_rank": 8, "v_head_dim": 8, "qk_pos_emb_head_dim": 4, "csa_window_size": 4}
+    kind = {"multi_latent_attention": True, "experimental_attention_variant": "dsv4_hybrid", "rope_type": "rope"}
+    config = MLATransformerConfig(
+        **{**common, **sizes, **kind, "csa_compress_ratios": [0], "dsa_kernel_backend": "none"}
+    )
+    backend = SimpleNamespace(
+        linear=lambda: Duplicated,
+        column_parallel_linear=lambda: ColumnParallelLinear,
+        row_parallel_linear=lambda: RowParallelLinear,
+        layer_norm=lambda **_: None,
+    )
+    spec = specs.get_dsv4_hybrid_module_spec_for_backend(config, backend)
+    attention = build_module(spec, config=config, layer_number=1, **hosts.current().global_groups())
+    attention.register_forward_pre_hook(lambda _, args, kw: (args, {**kw, "attention_mask": None}), with_kwargs=True)
+    model.decoder.layers[0].self_attention = attention
+
+
+def _on_deepseek_v4():
+    flags = "--num-layers 1 --disable-bias-linear"
+    with pytest.raises(ValueError, match=r"--qk-clip would miss the largest logit: .* is a DSv4HybridSelfAttention"):
+        runs.make_trainer(f"{flags} --qk-clip", prepare=use_deepseek_v4_attention)
+    trainer = runs.make_trainer(f"{flags} --muon-log-interval 1", prepare=use_deepseek_v4_attention)
+    trainer.step()
+    return trainer.optimizer.metrics
+
+
+@since(21)
+def test_deepseek_v4_trains_without_a_logged_maximum_and_refuses_qk_clip(ranks):
+    (metrics,) = ranks(1, _on_deepseek_v4)
+    assert "muon/update-rms/linear_o_group_proj" in metrics and "muon/max-attention-logit" not in metrics

@@ -1,6 +1,10 @@
+from functools import partial
+
 import pytest
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer.attention import SelfAttention
+from torch import nn
 
 from tests.mcore.test_layouts import CALM, SP, assert_same_run
 from tests.mcore.test_recipes import LATENT, NO_POSITIONS
@@ -155,3 +159,83 @@ def _maxima_under_cp():
 
 def test_transformer_engines_maxima_serve_under_context_parallelism_and_the_hosts_own_count_goes_on(ranks):
     assert ranks(2, _maxima_under_cp) == [([11, 13, 15, 17], [1e4] * 8)] * 2
+
+
+class OwnCore(nn.Module):
+    """It notes its true largest logit. A token sees `ahead` tokens of the future, and `back` of the past."""
+
+    def __init__(self, back, ahead):
+        super().__init__()
+        self.back, self.ahead, self.largest = back, ahead, -torch.inf
+
+    def forward(self, query, key, value, mask, **_):
+        key, value = (tensor.repeat_interleave(2, dim=2) for tensor in (key, value))
+        seen = torch.ones(len(key), len(key), dtype=torch.bool, device=key.device).tril(self.ahead).triu(-self.back)
+        logits = (torch.einsum("qbhd,kbhd->bhqk", query, key) / 2).masked_fill(~seen, -torch.inf)
+        if self.training:
+            self.largest = max(self.largest, logits.max().item())
+        return torch.einsum("bhqk,kbhd->qbhd", logits.softmax(-1), value).flatten(2)
+
+
+def own_core(model, back=1000, ahead=0):
+    """Only the second layer's, so that in a pipeline the first stage has nothing to object to."""
+    for layer in model.decoder.layers:
+        layer.self_attention.core_attention = OwnCore(*((back, ahead) if layer.layer_number == 2 else (1000, 0)))
+
+
+class Pooling(nn.Linear):
+    def forward(self, hidden, **_):
+        return super().forward(hidden), None
+
+
+def own_attention(model):
+    if model.decoder.layers[-1].layer_number == 2:
+        model.decoder.layers[-1].self_attention = Pooling(32, 32, device=torch.cuda.current_device())
+
+
+class Normalizing(SelfAttention):
+    def get_query_key_value_tensors(self, *args, **kwargs):
+        query, *others = super().get_query_key_value_tensors(*args, **kwargs)
+        return nn.functional.normalize(query, dim=-1), *others
+
+
+def own_projection(model):
+    model.decoder.layers[0].self_attention.__class__ = Normalizing
+
+
+UNKNOWN = {
+    "window": (partial(own_core, back=4), "OwnCore, which in a trial was not causal"),
+    "long window": (partial(own_core, back=40), "OwnCore, which in a trial was not causal"),
+    "not causal": (partial(own_core, ahead=1000), "OwnCore, which in a trial was not causal"),
+    "own layer": (own_attention, "is a Pooling"),
+}
+LONG = f"{LLAMA} --disable-bias-linear --seq-length 64"
+
+
+def _logged_maximum(flags, prepare):
+    trainer = runs.make_trainer(f"{LONG} --muon-log-interval 1 {flags}", prepare=prepare)
+    trainer.step()
+    true = max((core.largest for core in trainer.models[0].modules() if isinstance(core, OwnCore)), default=None)
+    return trainer.optimizer.metrics.get("muon/max-attention-logit"), true
+
+
+def _refusal(flags, prepare):
+    with pytest.raises(ValueError) as error:
+        runs.make_trainer(f"{LONG} --qk-clip {flags}", prepare=prepare).step()
+    return str(error.value)
+
+
+def test_a_core_attention_that_proves_causal_is_measured(ranks):
+    logged, true = zip(*ranks(2, _logged_maximum, f"{pp(2)} --qk-clip", own_core), strict=True)
+    assert logged == pytest.approx([max(true)] * 2)
+
+
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_unknown_attention_on_one_stage_gives_no_maximum_and_is_refused_on_all(ranks, name):
+    prepare, cause = UNKNOWN[name]
+    assert [logged for logged, _ in ranks(2, _logged_maximum, pp(2), prepare)] == [None, None]
+    assert all(cause in message for message in ranks(2, _refusal, pp(2), prepare))
+
+
+def test_a_layer_that_makes_q_and_k_in_its_own_way_is_not_clipped(ranks):
+    assert all("since Normalizing computes them" in message for message in ranks(2, _refusal, "", own_projection))

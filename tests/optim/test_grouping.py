@@ -1,5 +1,4 @@
 import sys
-import warnings
 
 import pytest
 import torch
@@ -141,23 +140,43 @@ def test_the_router_shows_the_order_of_experts(inner, order):
     assert roles == {"router": "input_first", "experts.w1": order, "experts.w2": order}
 
 
-def test_experts_of_unknown_order_are_reported_until_it_is_declared():
+def test_experts_of_unknown_order_are_refused_until_it_is_declared():
     module = holder(experts=(4, 8, 16))
-    with pytest.warns(UserWarning, match="it.experts.*is_transposed"):
-        assert between_hidden_and_head(module) == {"experts": "output_first"}
+    with pytest.raises(ValueError, match=r"it\.experts.*is_transposed"):
+        between_hidden_and_head(module)
     module.is_transposed = True
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert between_hidden_and_head(module) == {"experts": "input_first"}
+    assert between_hidden_and_head(module) == {"experts": "input_first"}
 
 
-def test_a_model_mostly_of_unknown_weights_is_reported_until_they_are_excluded():
+def test_a_model_mostly_of_unknown_weights_is_refused_until_they_are_placed():
     model = holder(mixer=(64, 64), hidden=nn.Linear(8, 8), head=nn.Linear(8, 2))
-    with pytest.warns(UserWarning, match="such as mixer"):
+    with pytest.raises(ValueError, match=r"such as mixer.*use_muon.*exclude"):
         parameter_groups(model)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert muon_roles(model, exclude=["mixer"]) == {"hidden.weight": "output_first"}
+    assert muon_roles(model, exclude=["mixer"]).keys() == {"hidden.weight"}
+    model.mixer.use_muon = True
+    assert muon_roles(model).keys() == {"mixer", "hidden.weight"}
+
+
+@pytest.mark.parametrize(
+    ("model", "line"),
+    [
+        (nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2)), "last layer as its head: 1.weight"),
+        (holder(scorer=nn.Linear(8, 2), body=nn.Sequential(nn.Linear(8, 8))), "as hidden layers: scorer.weight"),
+        (nn.Sequential(nn.ConvTranspose2d(8, 4, 3)), "such as 0.weight are not plain matrices"),
+    ],
+)
+def test_the_least_certain_choices_are_printed(capsys, model, line):
+    parameter_groups(model)
+    assert line in capsys.readouterr().out
+
+
+def test_a_trainable_quantized_weight_is_refused():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2))
+    model[0].weight.__class__ = type("Float8Tensor", (nn.Parameter,), {})
+    with pytest.raises(ValueError, match=r"0\.weight is a Float8Tensor"):
+        parameter_groups(model)
+    model[0].weight.requires_grad_(False)
+    assert "0.weight" not in names(parameter_groups(model))
 
 
 @pytest.mark.parametrize("head", ["head", "output"])

@@ -65,12 +65,13 @@ def test_muon_takes_the_hidden_matrices_in_the_order_that_they_are_used(family, 
     assert_sorted_as_traced(build(family, options), inputs)
 
 
-def test_experts_flattened_into_one_matrix_take_adamw_with_a_warning():
+def test_experts_flattened_into_one_matrix_are_refused_until_excluded():
     options = {"d_model": 32, "n_heads": 2, "n_layers": 1, "vocab_size": 50}
     options["attn_config"] = {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}
     model = build("DbrxForCausalLM", {**options, "ffn_config": {"ffn_hidden_size": 48, "moe_num_experts": 4}})
-    with pytest.warns(UserWarning, match="experts.mlp"):
-        chosen = chosen_roles(parameter_groups(model))
+    with pytest.raises(ValueError, match=r"experts\.mlp"):
+        parameter_groups(model)
+    chosen = chosen_roles(parameter_groups(model, exclude=["*.experts.*"]))
     assert [role for name, role in chosen.items() if ".experts." in name] == ["adamw"] * 3
 
 
@@ -112,7 +113,6 @@ def test_low_rank_factors_follow_the_layer_that_they_adapt(method, options):
     }
 
 
-@pytest.mark.filterwarnings("ignore:AdamW takes")
 def test_one_adapter_for_a_stack_of_experts_takes_adamw():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["q_proj"], target_parameters=["experts.down_proj"])
@@ -140,3 +140,17 @@ def test_every_head_is_found_in_a_module_that_holds_several_models(checkpointed)
     if checkpointed:
         apply_activation_checkpointing(model, check_fn=lambda module: "Llama" in type(module).__name__)
     assert_sorted_as_traced(model, TEXT)
+
+
+@pytest.mark.parametrize("family", ["LlamaForCausalLM", "MixtralForCausalLM"])
+def test_a_stage_cut_from_a_model_is_sorted_as_the_whole_model_is_traced(family):
+    model = build(family, {**MOE, "num_hidden_layers": 2})
+    traced, layers = traced_roles(model, **TEXT), model.model.layers
+    expected = {
+        p: traced[name] in ("input_first", "output_first") for name, p in model.named_parameters() if name in traced
+    }
+    first = nn.ModuleDict({"embed_tokens": model.model.embed_tokens, "layers": layers[:1]})
+    model.lm_head = None
+    for stage in (first, layers[1:], layers[1], model):
+        takes_muon = {p: group["kind"] == "muon" for group in parameter_groups(stage) for p in group["params"]}
+        assert all(takes_muon[p] == expected[p] for p in takes_muon.keys() & expected.keys())

@@ -44,6 +44,8 @@ def intercept_the_factory(device_type: str, stages: int, finish: Finish) -> None
             )
         require_cuda_for_kernels(muon, device_type)
         owned, grouping, _ = examine(host, config, chunks, muon, topology, overrides, device_type)
+        if owned.doubt:
+            raise ValueError(owned.doubt)
         table = explanation(owned, grouping) if muon.explain else None
         finish(Built(_settled(owned, config, chunks, device_type), owned.config, _model(owned, chunks), table))
 

@@ -18,6 +18,7 @@ from mindspeed_muon.core.agreement import gather
 from mindspeed_muon.core.orthogonalize.coefficients import usual_steps
 from mindspeed_muon.core.rules.muon import MOMENTUM
 from mindspeed_muon.mcore.checkpoint.header import CheckpointError, settings_of
+from mindspeed_muon.mcore.routing import matrices_key
 from mindspeed_muon.mcore.shards import RankState
 from mindspeed_muon.notices import notify
 
@@ -65,6 +66,9 @@ def keep_saved_rules(optimizer: "MuonOptimizer", header: Mapping[str, Any], para
             was_matrix = MOMENTUM in shards[0]["tensors"]
             if was_matrix != bool(parameter.record.blocks):
                 found[name] = was_matrix
+        # Before version 3, a weight's `qkv_layout` and the order that its module shows were not read.
+        if shards and header["version"] < 3 and MOMENTUM in shards[0]["tensors"] and parameter.depends_on_declarations:
+            found[matrices_key(name)] = True
     if kept := {name: was_matrix for each in gather(found) for name, was_matrix in each.items()}:
         optimizer.rebuild(owned.config, owned.kept_rules | kept)
         notify(f"these keep the rule that they were saved under, unlike in a new run: {' '.join(sorted(kept))}")

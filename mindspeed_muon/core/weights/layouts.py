@@ -11,14 +11,12 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from mindspeed_muon.optim.checks import Group
+from mindspeed_muon.core.weights import names
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_NOT_A_MATRIX = re.compile(r"embed|token|bias|norm|scale|quer(y|ies)")
-_TABLE_IN_A_LAYER = re.compile(r"(^|\.)(embedding|codebook)s?\.weight$")
-_ROUTER = re.compile(r"router|gat(e|ing)$", re.IGNORECASE)
-_INTO_EXPERT = re.compile(r"(^|_)(up|gate|in|w1|w3|w13|fc1|wi)(_|$)")
-_OUT_OF_EXPERT = re.compile(r"(^|_)(down|out|w2|fc2|wo)(_|$)")
+_TORCHS_OTHER_LAYERS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.Bilinear, ParametrizationList)
+
+Layout = dict[str, bool]  # `input_first` or `flatten`, as a parameter group has them; empty for outputs by inputs
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class Use:
             self.parameter.ndim == 3
             and min(self.parameter.shape[1:]) > 1
             and "expert" in described
-            and not _NOT_A_MATRIX.search(self.name)
+            and not names.NOT_A_MATRIX.search(self.name)
             and not re.search("conv|norm", type(self.module).__name__.lower())
             and not isinstance(self.module, nn.ParameterDict | ParametrizationList)
         )
@@ -61,11 +59,6 @@ def uses(module: nn.Module, path: str = "", outer: tuple[nn.Module, ...] = ()) -
             yield from uses(child, f"{path}{name}.", holders)
 
 
-def is_a(module: nn.Module, class_name: str) -> bool:
-    """isinstance, for a class of a package that may not be installed."""
-    return any(base.__name__ == class_name for base in type(module).__mro__)
-
-
 def expert_orders(found: list[Use]) -> dict[type, bool]:
     """Whether each class of experts stores inputs first. Its oblong stacks speak for its square ones."""
     evidence: dict[type, set[bool]] = defaultdict(set)
@@ -80,40 +73,76 @@ def expert_order(use: Use, orders: dict[type, bool]) -> bool | None:
     return orders.get(type(use.module)) if shown is None else shown
 
 
-def matrix_layout(use: Use, orders: dict[type, bool]) -> Group | None:
-    """The group options under which Muon reads the weight rightly, or None if none are known to."""
+def matrix_layout(use: Use, orders: dict[type, bool]) -> Layout | None:
+    """How Muon reads the weight rightly, or None if no way is known to."""
     module, shape = use.module, use.parameter.shape
     if use.is_expert_stack:
         return {"input_first": True} if expert_order(use, orders) else {}
-    if len(shape) < 2 or min(shape[:2]) <= 1 or _packs_several_matrices(use):
+    if len(shape) == 2 and _is_megatron_linear(use):
+        return {}
+    if len(shape) < 2 or _packs_several_matrices(use):
         return None
     if isinstance(module, CONVOLUTIONS):
         return {"flatten": True} if use.name == "weight" else None
-    if len(shape) > 2 or _NOT_A_MATRIX.search(use.name) or _TABLE_IN_A_LAYER.search(use.path):
+    if len(shape) > 2 or names.NOT_A_MATRIX.search(use.name):
         return None
     if isinstance(module, nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase):
         return {}
-    if factor := re.search(r"lora_([AB])(\.(?!weight$)\w+)?$", use.path):
+    if factor := names.LORA_FACTOR.search(use.path):
         return _lora_layout(use, factor[1])
-    if use.name == "weight" and is_a(module, "Conv1D"):  # Hugging Face's GPT-2 layer
+    if use.name == "weight" and names.is_a(module, "Conv1D"):  # Hugging Face's GPT-2 layer
         return {"input_first": True}
-    if use.name == "weight" and (widths := _declared_widths(module)) and sorted(widths) == sorted(shape):
+    if names.WEIGHT.fullmatch(use.name) and (widths := declared_widths(module)) and sorted(widths) == sorted(shape):
         return {} if shape == widths[::-1] else {"input_first": True}
     if use.name == "weight" and isinstance(module, nn.Linear):  # its sizes may be tensors or NumPy's integers
         return {}
     return _router_layout(use)
 
 
-def _lora_layout(use: Use, factor: str) -> Group | None:
+def is_table(use: Use) -> bool:
+    if use.parameter.ndim < 2:
+        return False
+    is_tagged = any(
+        getattr(use.parameter, tag, False) for tag in ("is_embedding_or_output_parameter", "shared_embedding")
+    )
+    is_looked_up = use.name == "weight" and hasattr(use.module, "num_embeddings")
+    is_torchs = isinstance(use.module, nn.Embedding | nn.EmbeddingBag)
+    return is_tagged or is_looked_up or is_torchs or bool(names.TABLE_IN_A_LAYER.search(use.path))
+
+
+def is_elementwise(use: Use) -> bool:
+    return bool(names.ELEMENTWISE.search(use.name) or names.NORM.search(type(use.module).__name__))
+
+
+def is_in_a_known_layer(use: Use) -> bool:
+    """For a weight without a layout: whether we know what it is all the same, as for a transposed convolution."""
+    return isinstance(use.module, (*CONVOLUTIONS, *_TORCHS_OTHER_LAYERS)) or _packs_several_matrices(use)
+
+
+def _is_megatron_linear(use: Use) -> bool:
+    """Tensor parallelism may have cut its weight, so that the sizes which it declares prove nothing."""
+    if getattr(use.parameter, "qkv_layout", None) is not None or getattr(use.parameter, "is_qkv", False):
+        return True
+    if not names.WEIGHT.fullmatch(use.name):
+        return bool(names.MEGATRON_LINEAR.fullmatch(use.name))
+    marks = ("input_size_per_partition", "output_size_per_partition", "parallel_mode")
+    if any(hasattr(use.module, mark) for mark in marks):
+        return True
+    slot = use.path.rpartition(".")[0].rpartition(".")[2]
+    tells_its_order = declared_widths(use.module) or names.is_a(use.module, "Conv1D")
+    return bool(names.MEGATRON_LINEAR.fullmatch(slot)) and not tells_its_order
+
+
+def _lora_layout(use: Use, factor: str) -> Layout | None:
     """For a factor held as a bare parameter, by the adapted layer or by a dictionary in it."""
-    widths = next(filter(None, map(_declared_widths, use.holders[:2])), None)
+    widths = next(filter(None, map(declared_widths, use.holders[:2])), None)
     rows, columns = use.parameter.shape
     return {} if widths and (columns == widths[0] if factor == "A" else rows == widths[1]) else None
 
 
-def _router_layout(use: Use) -> Group | None:
-    is_own_module = use.name == "weight" and _ROUTER.search(type(use.module).__name__)
-    if not (is_own_module or _ROUTER.search(use.name)):
+def _router_layout(use: Use) -> Layout | None:
+    is_own_module = use.name == "weight" and names.ROUTER.search(type(use.module).__name__)
+    if not (is_own_module or names.ROUTER.search(use.name)):
         return None
     counts = [value for name, value in vars(use.module).items() if name.endswith("experts") and isinstance(value, int)]
     rows, columns = use.parameter.shape
@@ -133,15 +162,16 @@ def _is_adapter(module: nn.Module) -> bool:
 def _packs_several_matrices(use: Use) -> bool:
     """A grouped layer, or an adapter for a whole stack of experts: Muon would mix matrices that share nothing."""
     counts = [vars(use.module).get(name) for name in ("groups", "n_groups", "num_groups")]
-    if _ROUTER.search(type(use.module).__name__):  # its groups are groups of experts
+    if names.ROUTER.search(type(use.module).__name__):  # its groups are groups of experts
         counts = []
     counts += [vars(holder).get("num_experts") for holder in use.holders[1:3] if _is_adapter(holder)]
     return any(isinstance(count, int) and count > 1 for count in counts)
 
 
-def _declared_widths(module: nn.Module) -> tuple[int, int] | None:
-    for names in (("in_features", "out_features"), ("input_size", "output_size")):
-        inputs, outputs = (getattr(module, name, None) for name in names)
+def declared_widths(module: nn.Module) -> tuple[int, int] | None:
+    """Its inputs and outputs."""
+    for pair in (("in_features", "out_features"), ("input_size", "output_size")):
+        inputs, outputs = (getattr(module, name, None) for name in pair)
         if isinstance(inputs, int) and isinstance(outputs, int):
             return inputs, outputs
     return None
@@ -153,12 +183,12 @@ def _shown_order(use: Use) -> bool | None:
     rows, columns = use.parameter.shape[1:]
     if rows == columns:
         return None
-    if (widths := _declared_widths(use.module)) and sorted(widths) == sorted((rows, columns)):
+    if (widths := declared_widths(use.module)) and sorted(widths) == sorted((rows, columns)):
         return rows == widths[0]
     width = _routed_width(use)
-    if width in (rows, columns) and _OUT_OF_EXPERT.search(use.name):
+    if width in (rows, columns) and names.OUT_OF_EXPERT.search(use.name):
         return columns == width
-    if width in (rows, columns) and _INTO_EXPERT.search(use.name):
+    if width in (rows, columns) and names.INTO_EXPERT.search(use.name):
         return rows == width
     return None
 
@@ -167,6 +197,7 @@ def _routed_width(use: Use) -> int | None:
     """The width of the tokens that enter and leave the experts, which is what their router reads."""
     for holder in use.holders[:4]:  # the router sits beside the experts, give or take a wrapper
         for name, weight in holder.named_parameters():
-            if weight.ndim == 2 and _ROUTER.search(name.partition(".")[0]):
+            if weight.ndim == 2 and names.ROUTER.search(name.partition(".")[0]):
                 return weight.shape[0 if weight.shape[1] == len(use.parameter) else 1]
-    return None
+    sizes = (getattr(getattr(holder, "config", None), "hidden_size", None) for holder in use.holders)
+    return next((size for size in sizes if isinstance(size, int)), None)
