@@ -7,17 +7,18 @@ from typing import Any
 
 import megatron.core.optimizer
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.core.agreement import failing_together
 from mindspeed_muon.core.plan.records import Blocks
 from mindspeed_muon.hosts.adam import HostAdamW
 from mindspeed_muon.hosts.megatron import Megatron
-from mindspeed_muon.hosts.mindspeed_refusals import refuse_unsummed_norms
 from mindspeed_muon.mcore.layouts import Layouts
 from mindspeed_muon.mcore.optimizer import MuonOptimizer
 from mindspeed_muon.mcore.placed import PlacedParameter
+
+_SEQUENCE_PARALLEL_NORMS = ("input_layernorm", "pre_cross_attn_layernorm", "pre_mlp_layernorm", "final_layernorm")
 
 
 class MindSpeedLayouts(Layouts):
@@ -41,8 +42,16 @@ class MindSpeed(Megatron):
         self, config: Any, model_chunks: Sequence[Any], muon: MuonConfig | None, **options: Any
     ) -> MuonOptimizer:
         with failing_together(ValueError):
-            refuse_unsummed_norms(model_chunks)
+            if unsummed := _unsummed_norms(model_chunks):
+                self.settle_unsummed_norms(unsummed)
         return super().build_optimizer(config, model_chunks, muon, **options)
+
+    def settle_unsummed_norms(self, parameters: list[nn.Parameter]) -> None:
+        raise ValueError(
+            "--sequence-parallel: this MindSpeed, like 2.1.0, does not sum LayerNorm's gradients over the "
+            "tensor-parallel ranks, so its copies would drift apart; use --normalization RMSNorm or a later "
+            "MindSpeed, or remove --sequence-parallel"
+        )
 
     def adam(self, config: Any) -> HostAdamW:
         adam = megatron.core.optimizer.Adam
@@ -51,6 +60,17 @@ class MindSpeed(Megatron):
         # Up to 26.0.0 it counts in a tensor on the device. Later it takes a number, and would wait for a tensor.
         takes_numbers = hasattr(sys.modules[adam.__module__], "_to_step_int")
         return HostAdamW(adam, (lambda steps, _: steps) if takes_numbers else _on_device)
+
+
+def _unsummed_norms(chunks: Sequence[nn.Module]) -> list[nn.Parameter]:
+    """Each TP rank's norm sees a part of the sequence, and Megatron sums only the gradients that are tagged."""
+    parameters: list[nn.Parameter] = []
+    for layer in (layer for chunk in chunks for layer in chunk.modules()):
+        config = getattr(layer, "config", None)
+        if getattr(config, "sequence_parallel", False) and getattr(config, "tensor_model_parallel_size", 1) > 1:
+            norms = [norm for name, norm in layer.named_children() if name in _SEQUENCE_PARALLEL_NORMS]
+            parameters += [parameter for norm in norms for parameter in norm.parameters()]
+    return [p for p in parameters if p.requires_grad and not getattr(p, "sequence_parallel", False)]
 
 
 def _on_device(steps: int, like: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.hosts import tracker
 from mindspeed_muon.hosts.mindspeed import MindSpeed
@@ -38,6 +40,12 @@ class MindSpeedLLM(MindSpeed):
         for chunk in model_chunks:
             await_weights_by_layer(chunk)
         return optimizer
+
+    def settle_unsummed_norms(self, parameters: list[nn.Parameter]) -> None:
+        """Its own Phi-3.5 script has such norms, and it has no later release to turn to. So we add the missing tag."""
+        for parameter in parameters:
+            vars(parameter)["sequence_parallel"] = True
+        notify("LayerNorm's gradients are summed over the tensor-parallel ranks, which MindSpeed-LLM leaves out")
 
     def protect_tracker(self) -> None:
         super().protect_tracker()

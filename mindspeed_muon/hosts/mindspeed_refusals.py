@@ -1,7 +1,7 @@
 """Features of MindSpeed and MindSpeed-LLM that Muon cannot honour."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,6 @@ MINDSPEED_REFUSALS = {
     ),
     "replaces the host's set-up or saving, which Muon relies on": ("auto_settings", "qad_enable", "ckpt_acceleration"),
 }
-_SEQUENCE_PARALLEL_NORMS = ("input_layernorm", "pre_cross_attn_layernorm", "pre_mlp_layernorm", "final_layernorm")
 
 
 def refuse_local_updates(args: object) -> None:
@@ -43,26 +42,6 @@ def refuse_local_updates(args: object) -> None:
             "--lu-lora-final-layer-index updates adapters by a rule of its own, past Muon's master weights; "
             "remove it, or use --optimizer adam"
         )
-
-
-def refuse_unsummed_norms(chunks: Sequence[Any]) -> None:
-    """Each TP rank's norm sees a part of the sequence, and Megatron sums only the gradients that are tagged."""
-    layers = (named for chunk in chunks for named in chunk.named_modules())
-    for name, layer in layers:
-        config = getattr(layer, "config", None)
-        if not getattr(config, "sequence_parallel", False) or getattr(config, "tensor_model_parallel_size", 1) == 1:
-            continue
-        for slot, norm in layer.named_children():
-            if slot in _SEQUENCE_PARALLEL_NORMS and any(map(_is_left_unsummed, norm.parameters())):
-                raise ValueError(
-                    f"--sequence-parallel: this MindSpeed, like 2.1.0, does not sum the gradient of {name}.{slot} over "
-                    "the tensor-parallel ranks, so its copies would drift apart; use --normalization RMSNorm or a "
-                    "later MindSpeed, or remove --sequence-parallel"
-                )
-
-
-def _is_left_unsummed(parameter: Any) -> bool:
-    return bool(parameter.requires_grad) and not getattr(parameter, "sequence_parallel", False)
 
 
 def refuse_moving_reference(args: Any, saved_args: object) -> None:

@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.host.launching import MINDSPEEDS_MEMORY_FLAGS, OURS, state_line
 from tests.host.llm_launching import (
@@ -105,3 +106,11 @@ def test_dpo_resumes_exactly_with_its_reference_and_is_refused_without(tmp_path)
         log = launch(1, f"{flags} {reference}")
         assert log.status != 0 and not log.losses and "give --ref-model the checkpoint" in log.text, log.text[-2000:]
     assert train(1, f"{flags} --ref-model {tmp_path}/base").losses == first.losses[2:] != []
+
+
+def test_the_copies_of_a_layer_norm_stay_equal_under_sequence_parallelism(tmp_path):
+    train(2, f"{FLAGS} --normalization LayerNorm --tensor-model-parallel-size 2 --sequence-parallel --save {tmp_path}")
+    weights = saved_weights(tmp_path)
+    norms = [name for name in weights if "layernorm" in name and name.startswith("mp_rank_00")]
+    assert len(norms) == 10
+    assert all(torch.equal(weights[name], weights[name.replace("mp_rank_00", "mp_rank_01")]) for name in norms)
