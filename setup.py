@@ -5,6 +5,14 @@ from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
 VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "mindspeed_muon" / "__init__.py").read_text())[0]
+# megatron-core imports these without declaring them. Only its releases for Python 3.12 import the last two, and a CPU
+# build of torch brings no Triton.
+UNDECLARED = [
+    "numpy",
+    "psutil",
+    "pyyaml; python_version >= '3.12'",
+    "triton; python_version >= '3.12' and sys_platform == 'linux'",
+]
 
 setup(
     name="mindspeed-muon",
@@ -16,7 +24,6 @@ setup(
     packages=find_packages(include=["mindspeed_muon*"]),
     package_data={"mindspeed_muon": ["py.typed"]},
     install_requires=["torch"],  # with no bound, so that pip never replaces a cluster's; core/__init__.py checks it
-    # megatron-core imports psutil without declaring it.
-    extras_require={"megatron": ["megatron-core>=0.12.1,<0.22", "numpy", "psutil"], "plot": ["matplotlib"]},
+    extras_require={"megatron": ["megatron-core>=0.12.1,<0.22", *UNDECLARED], "plot": ["matplotlib"]},
     entry_points={"console_scripts": ["mindspeed-muon = mindspeed_muon.cli:main"]},
 )

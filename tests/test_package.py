@@ -7,6 +7,7 @@ import sysconfig
 from importlib.metadata import PathDistribution
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.pool import ROOT
 from tests.support.processes import execute
@@ -66,6 +67,10 @@ def test_an_installed_wheel_runs_outside_the_checkout(tmp_path):
     # With no bound, pip has no reason to replace a cluster's torch, whichever build that is.
     requirements = PathDistribution(next(site.glob("*.dist-info"))).requires
     assert [requirement for requirement in requirements if "extra" not in requirement] == ["torch"]
+    # megatron-core 0.21 imports Triton without declaring it, and a CPU build of torch brings none.
+    linux = {"extra": "megatron", "python_version": "3.12", "sys_platform": "linux"}
+    brought = {each.name for each in map(Requirement, requirements) if each.marker and each.marker.evaluate(linux)}
+    assert {"megatron-core", "triton", "pyyaml", "psutil"} <= brought
 
     # -S keeps an editable install of the checkout out of sight.
     others = [path for path in sys.path if "-packages" in path or path == sysconfig.get_path("purelib")]
@@ -81,3 +86,18 @@ def test_an_installed_wheel_runs_outside_the_checkout(tmp_path):
     ]
     status, output = execute(command, cwd=tmp_path, PYTHONPATH=":".join([str(site), *others]))
     assert status == 0 and "validation loss" in output, output
+
+
+@pytest.mark.parametrize("command", ["train", "check", "bench --megatron", __file__])
+def test_without_megatron_a_command_says_what_to_install(command):
+    hidden = "import sys; sys.modules['megatron'] = None; from mindspeed_muon.cli import main; sys.exit(main())"
+    status, output = execute([sys.executable, "-c", hidden, *command.split()])
+    assert status and len(output.splitlines()) == 1 and 'pip install ".[megatron]"' in output, output
+
+
+def test_a_megatron_that_lacks_one_of_its_imports_gets_the_same_advice(tmp_path):
+    (tmp_path / "megatron").mkdir()
+    (tmp_path / "megatron/__init__.py").write_text("import an_undeclared_package")
+    status, output = execute([sys.executable, "-m", "mindspeed_muon", "train", "--nproc-per-node", "1"], [tmp_path])
+    assert status == 1 and "Traceback" not in output, output
+    assert "an_undeclared_package" in output and 'pip install ".[megatron]"' in output

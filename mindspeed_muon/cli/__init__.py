@@ -1,12 +1,15 @@
 """`mindspeed-muon COMMAND ...` and `torchrun -m mindspeed_muon SCRIPT ...`."""
 
 import importlib
+import os
 import sys
+import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
 from mindspeed_muon import __version__
+from mindspeed_muon.cli import capacity, limits
 from mindspeed_muon.cli.flag_files import FlagFileError, expand
+from mindspeed_muon.cli.parser import Parser, shorten
 
 _COMMANDS = {
     "train": "train a small GPT with megatron.core, on whichever device is there",
@@ -30,15 +33,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     if first in ("-h", "--help", "--version"):
         print(__version__ if first == "--version" else _USAGE)
         return 0
-    if first not in _COMMANDS and not Path(first).is_file():
+    if first not in _COMMANDS and not os.path.isfile(first):
         print(f"mindspeed-muon: {first!r} is neither a command nor a script\n\n{_USAGE}", file=sys.stderr)
         return 2
     try:
         flags = expand(rest)
     except FlagFileError as error:
-        print(f"mindspeed-muon: {error}", file=sys.stderr)
+        print(f"mindspeed-muon: {shorten(str(error))}", file=sys.stderr)
         return 2
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # torch says so on import; `plan` needs none
     if first in _COMMANDS:
-        return int(importlib.import_module(f"mindspeed_muon.cli.{first}").main(flags))
+        return _run_command(first, flags)
     importlib.import_module("mindspeed_muon.cli.launcher").launch(first, flags)
     return 0
+
+
+def _run_command(command: str, flags: list[str]) -> int:
+    try:
+        limits.check(flags)  # before torch is imported, which takes seconds
+    except ValueError as error:
+        Parser(command, None, flags).error(str(error))
+    try:
+        return int(importlib.import_module(f"mindspeed_muon.cli.{command}").main(flags))
+    except (MemoryError, RuntimeError) as error:
+        if line := capacity.exhaustion(error):
+            sys.exit(line)
+        raise

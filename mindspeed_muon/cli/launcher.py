@@ -6,7 +6,8 @@ import sys
 from argparse import ArgumentParser
 from typing import Any
 
-from mindspeed_muon.cli.flag_files import Word, locate
+from mindspeed_muon.cli import installed
+from mindspeed_muon.cli.parser import locate
 from mindspeed_muon.cli.ranks import choose_device
 from mindspeed_muon.plugin.install import install
 
@@ -15,8 +16,10 @@ def launch(script: str, flags: list[str]) -> None:
     # Both come before any import of the host: MindSpeed reads the flags while it is imported.
     sys.argv = [script, *map(str, flags)]
     sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
-    if any(isinstance(word, Word) for word in flags):
+    if any(getattr(word, "origin", "") for word in flags):
         _locate_parser_errors(flags)
+    if not installed.has_megatron():
+        sys.exit(f"mindspeed-muon: {installed.NO_MEGATRON}")
     choose_device()
     install()
     runpy.run_path(script, run_name="__main__")

@@ -1,7 +1,9 @@
 """The flags of Megatron's that `train` and `plan` share, with Megatron's names and meanings."""
 
 import math
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+
+from mindspeed_muon.plugin import MuonOptimizerFeature
 
 
 def positive_int(text: str) -> int:
@@ -54,6 +56,12 @@ def add_model_flags(parser: ArgumentParser) -> None:
         layout.add_argument(f"--{name}", type=positive_int, metavar="N")
     for name in ("use-distributed-optimizer", "overlap-grad-reduce", "overlap-param-gather", "grad-reduce-in-bf16"):
         layout.add_argument(f"--{name}", action="store_true")
+
+
+def add_muon_flags(parser: ArgumentParser) -> None:
+    MuonOptimizerFeature().register_args(parser)
+    # Left out unless typed, so that a host with a Muon of its own gives its default, as it does in a launch script.
+    parser._option_string_actions["--muon-tp-mode"].default = SUPPRESS
 
 
 def complete_model_flags(args: Namespace, world_size: int, context_parallel_size: int = 1) -> None:

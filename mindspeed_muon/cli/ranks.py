@@ -1,6 +1,7 @@
 """Starting the ranks of a built-in command, or joining those that torchrun started."""
 
 import contextlib
+import logging
 import os
 import signal
 import socket
@@ -20,6 +21,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from mindspeed_muon import cpu
+from mindspeed_muon.cli import capacity, installed
 from mindspeed_muon.core.device import available_device_type, traits
 from mindspeed_muon.gloo import let_gloo_settle
 from mindspeed_muon.plugin import mindspeed
@@ -92,8 +94,8 @@ def _start(rank: int, job: Job, args: Namespace, ranks: int, rendezvous: str) ->
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     try:
         status = _run_rank(job, args, rendezvous)
-    except Exception:
-        traceback.print_exc()
+    except Exception as error:
+        print(capacity.exhaustion(error) or traceback.format_exc(), file=sys.stderr)
         status = 1
     if status:  # an orderly exit would wait for the writers
         sys.stdout.flush()
@@ -103,13 +105,18 @@ def _start(rank: int, job: Job, args: Namespace, ranks: int, rendezvous: str) ->
 def _run_rank(job: Job, args: Namespace, rendezvous: str) -> int:
     # Megatron 0.12 uses parts of torch that have since been deprecated, which no user can help.
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"(megatron|torch)\.")
+    logging.disable(logging.INFO)  # Megatron 0.21 logs every config and bucket, which would bury the results
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's tensor parallelism relies on it
     device_type = choose_device()
     if device_type != "cpu":
         getattr(torch, device_type).set_device(int(os.environ.get("LOCAL_RANK", 0)))
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group(traits(device_type).backend, rendezvous, timedelta(minutes=10), ranks, rank)
-    status = job(args, device_type)
+    try:
+        status = job(args, device_type)
+    except ModuleNotFoundError as error:
+        print(f"mindspeed-muon: {installed.advice(error)}", file=sys.stderr)
+        status = 1
     let_gloo_settle()
     dist.destroy_process_group()
     return status

@@ -56,6 +56,16 @@ def test_a_planted_fault_fails_its_check_and_every_rank(ranks, tmp_path, fault):
     assert f"FAIL  {fault}" in output and "Flags for" not in output
 
 
+def _check_in_a_folder_of_its_own(parent):
+    (own := parent / str(dist.get_rank())).mkdir()
+    return _check(own)
+
+
+def test_a_directory_that_a_rank_does_not_share_fails_the_save(ranks, tmp_path):
+    (status, output), _ = ranks(2, _check_in_a_folder_of_its_own, tmp_path)
+    assert status == 1 and "rank 1 does not see" in output
+
+
 def test_ascends_rounding_fails_the_form_that_cuda_takes_and_passes_its_own():
     with UnfusedProducts():
         with patch.dict(TRAITS, cpu=TRAITS["cuda"]), pytest.raises(RuntimeError, match="polar_express"):

@@ -111,6 +111,18 @@ def test_what_the_plan_cannot_follow_is_refused(capsys, more, message):
     assert message in capsys.readouterr().err
 
 
+def test_without_megatron_the_plan_names_the_tp_mode_that_it_takes(capsys, monkeypatch):
+    monkeypatch.setattr("mindspeed_muon.cli.installed.has_megatron", lambda: False)
+    untyped = plan(capsys, real_shapes.flags("llama3-8b", 2, "--tensor-model-parallel-size 2"))
+    assert "--muon-tp-mode blockwise" in untyped["model"]
+    assert untyped["ranks"] == plan(capsys, real_shapes.flags("llama3-8b", 2, tp(2, "blockwise")))["ranks"]
+
+
+def test_a_switch_that_is_typed_off_is_off(capsys):
+    plain = plan(capsys, real_shapes.flags("llama3-8b", 2))
+    assert plan(capsys, real_shapes.flags("llama3-8b", 2, "--muon-split-glu --muon-no-split-glu")) == plain
+
+
 MODEL = "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --vocab-size 256 --seq-length 16"
 
 

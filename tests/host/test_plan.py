@@ -49,6 +49,30 @@ def test_a_script_for_transformer_engine_and_a_cluster_is_planned_without_them(h
     assert [rank["muon"] for rank in result["ranks"]] == [rank["muon"] for rank in plain["ranks"]]
 
 
+@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("has_script", [True, False])
+def test_latent_attention_is_planned_without_transformer_engine(host, has_script):
+    flags = f"""{TINY.replace("--group-query-attention", "")} {MOE} --transformer-impl transformer_engine --bf16
+        --multi-latent-attention --q-lora-rank 32 --qk-layernorm --normalization RMSNorm --world-size 2
+        --muon-explain"""
+    result = planned([script_of(host)] * has_script + flags.split(), paths=[host])
+    assert re.search(r"linear_kv_up_proj.weight +Muon", result["explanation"])
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_without_a_script_the_tp_mode_is_the_one_that_the_hosts_script_gets(host):
+    flags = f"{TINY} --optimizer muon --tensor-model-parallel-size 2 --vocab-size 4000 --world-size 2 --device cpu"
+    scripted, worked_out = (planned([*script, *flags.split()], paths=[host]) for script in ([script_of(host)], []))
+    assert worked_out["ranks"] == scripted["ranks"] and "--muon-tp-mode" in worked_out["model"]
+
+
+@pytest.mark.parametrize("host", HOSTS[:1])
+def test_the_first_line_names_what_the_plan_did_not_open(host, tmp_path):
+    absent = f"--tokenizer-type GPT2BPETokenizer --vocab-file {tmp_path}/a --merge-file {tmp_path}/b --load {tmp_path}"
+    model = planned([script_of(host), *f"{TINY} {absent} --world-size 1".split()], paths=[host])["model"]
+    assert "a vocabulary of 4,096 from the flags" in model and "none from the checkpoint" in model
+
+
 @pytest.mark.parametrize("host", HOSTS[:1])
 @pytest.mark.parametrize(
     ("flags", "message"),
@@ -71,9 +95,6 @@ def test_every_example_of_mindspeed_llm_is_planned_at_full_size(name, tmp_path):
     flags = {"vocab-size": "151936", **flags, "save": f"{tmp_path}/save"}
     if "tokenizer-name-or-path" in flags:
         flags["tokenizer-name-or-path"] = tmp_path / "on-another-machine"
-    if "enable-hf2mg-convert" in flags:  # the host looks for weights, which the plan must not convert
-        flags |= {"load": tmp_path, "ckpt-format": "torch"}
-        (tmp_path / "model.safetensors").touch()
     tp, pp, cp, ep = (
         int(flags.get(f"{kind}-parallel-size") or 1)
         for kind in ("tensor-model", "pipeline-model", "context", "expert-model")
@@ -86,4 +107,4 @@ def test_every_example_of_mindspeed_llm_is_planned_at_full_size(name, tmp_path):
     assert log.status == 0, log.text[-3000:]
     result = json.loads(log.text.splitlines()[-1])
     assert len(result["ranks"]) == flags["world-size"] and re.search(r" Muon ", result["explanation"])
-    assert {path.name for path in tmp_path.iterdir()} <= {"model.safetensors"}
+    assert not list(tmp_path.iterdir())

@@ -1,21 +1,25 @@
 """Time whole optimizer steps beside the peers that are installed, taking turns within one run."""
 
 import importlib
+import os
 import statistics
 from argparse import Namespace
 
 import torch
 
 from mindspeed_muon import units
+from mindspeed_muon.cli import capacity, installed, ranks
 from mindspeed_muon.cli.bench import contenders, counted, measures
 from mindspeed_muon.cli.bench.contenders import Contender
 from mindspeed_muon.cli.bench.presets import PRESETS, matrix_shapes, model_flags
 from mindspeed_muon.cli.bench.timing import interleaved
-from mindspeed_muon.cli.flag_files import Parser
 from mindspeed_muon.cli.model_flags import positive_int
+from mindspeed_muon.cli.parser import Parser
 from mindspeed_muon.core.device import available_device_type
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_ELEMENT_BYTES = 2 * 12  # at least two contenders, each with a weight, a gradient and a moment
+_SCORE_BYTES = 8 * 2 * 4  # for a pair of tokens: eight heads' scores, before and after the softmax
 
 
 def main(flags: list[str]) -> int:
@@ -37,15 +41,13 @@ def main(flags: list[str]) -> int:
         return counted.main(args)
     device_type = available_device_type()
     args.precision = args.precision or ["fp32", "bf16"][: 1 if device_type == "cpu" else 2]
-    if (args.hidden_size or 0) % 32:
-        parser.error(f"--hidden-size ({args.hidden_size}) must be a multiple of 32")
+    try:
+        _check(args, device_type)
+    except ValueError as error:
+        parser.error(str(error))
     if args.fsdp:
         return int(importlib.import_module("mindspeed_muon.cli.bench.sharded").main(args))
-    if args.nproc_per_node:
-        parser.error("--nproc-per-node has no effect without --fsdp")
     if args.megatron or args.qk_clip:
-        if device_type == "cpu" and "bf16" in args.precision:
-            parser.error("--precision bf16: on a CPU the Megatron optimizer always iterates in fp32")
         return int(importlib.import_module("mindspeed_muon.cli.bench.in_megatron").main(args))
     print(measures.machine(device_type))
     for preset in args.preset:
@@ -55,6 +57,28 @@ def main(flags: list[str]) -> int:
             print(f"\n{title(preset, args, device_type)}, {len(shapes)} matrices, {precision}")
             print(race(entered, _DTYPES[precision], args.repeats, device_type), *absent, sep="\n", flush=True)
     return 0
+
+
+def _check(args: Namespace, device_type: str) -> None:
+    if (args.hidden_size or 0) % 32:
+        raise ValueError(f"--hidden-size ({args.hidden_size}) must be a multiple of 32")
+    if args.nproc_per_node and not args.fsdp:
+        raise ValueError("--nproc-per-node has no effect without --fsdp")
+    world_size = ranks.world_size(args.nproc_per_node) if args.fsdp else int(os.environ.get("WORLD_SIZE", 1))
+    if args.fsdp and world_size < 2:
+        raise ValueError(f"--fsdp needs two or more ranks, and there is {world_size}")
+    if args.megatron or args.qk_clip:
+        if device_type == "cpu" and "bf16" in args.precision:
+            raise ValueError("--precision bf16: on a CPU the Megatron optimizer always iterates in fp32")
+        if "RANK" in os.environ and world_size > 1:
+            raise ValueError("--megatron and --qk-clip time one rank; run them without torchrun")
+        installed.require_megatron()
+    if device_type == "cpu":
+        shapes = (matrix_shapes(model_flags(preset, device_type, args.hidden_size)) for preset in args.preset)
+        elements = max(sum(rows * columns for rows, columns in preset) for preset in shapes)
+        attention = _SCORE_BYTES * (args.qk_clip or 0) ** 2
+        flags = "--hidden-size or --qk-clip" if args.qk_clip else "--hidden-size"
+        capacity.require(flags, _ELEMENT_BYTES * elements / (world_size if args.fsdp else 1) + attention, world_size)
 
 
 def title(preset: str, args: Namespace, device_type: str) -> str:

@@ -29,9 +29,7 @@ _TABLE = coefficients("quintic", 5)
 
 
 def main(args: Namespace) -> int:
-    if (size := ranks.world_size(args.nproc_per_node)) < 2:
-        raise ValueError(f"--fsdp needs two or more ranks, and there is {size}")
-    return ranks.run(_bench, args, size)
+    return ranks.run(_bench, args, ranks.world_size(args.nproc_per_node))
 
 
 def _bench(args: Namespace, device_type: str) -> int:

@@ -8,13 +8,16 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from mindspeed_muon.cli import ranks
+from mindspeed_muon.cli import capacity, installed, ranks
 from mindspeed_muon.cli.check import kernels, numerics, versions
-from mindspeed_muon.cli.flag_files import Parser
 from mindspeed_muon.cli.model_flags import positive_int
+from mindspeed_muon.cli.parser import Parser
 from mindspeed_muon.cli.train import arguments, switch_on
 from mindspeed_muon.core.agreement import gather
-from mindspeed_muon.core.device import has_triton
+from mindspeed_muon.core.device import available_device_type, has_triton
+
+# Times the squared width: four timed models of two layers, each of 12 square matrices, at 6 bytes an element or more.
+_TIMED_BYTES = 4 * 2 * 12 * 6
 
 
 def main(flags: list[str]) -> int:
@@ -29,6 +32,9 @@ def main(flags: list[str]) -> int:
             raise ValueError(f"--save: {args.save} is not a directory")
         if (args.hidden_size or 0) % 8:
             raise ValueError(f"--hidden-size ({args.hidden_size}) must be a multiple of 8")
+        if available_device_type() == "cpu":
+            capacity.require("--hidden-size", _TIMED_BYTES * (args.hidden_size or 0) ** 2, world_size)
+        installed.require_megatron()
     except ValueError as error:
         parser.error(str(error))
     return ranks.run(check, args, world_size)

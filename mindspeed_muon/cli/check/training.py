@@ -14,7 +14,7 @@ from mindspeed_muon.cli.check.numerics import require
 from mindspeed_muon.cli.train import arguments, checkpoints, switch_on
 from mindspeed_muon.cli.train.trainer import Trainer
 from mindspeed_muon.config import CHOICES
-from mindspeed_muon.core.agreement import gather
+from mindspeed_muon.core.agreement import failing_together, gather
 from mindspeed_muon.hosts.behaviours import require_all
 from mindspeed_muon.mcore.checkpoint.checksums import checksum
 from mindspeed_muon.mcore.checkpoint.header import FORMAT_VERSION
@@ -63,6 +63,7 @@ def overlap() -> str:
 def save_and_load(parent: Path) -> str:
     directory, faults = parent / f"muon-check-{gather(uuid.uuid4().hex[:8])[0]}", []
     try:
+        _require_shared(directory)
         for form in ("torch", "torch_dist"):
             saved, loaded = (make_trainer(f"--bf16 {OVERLAP} --ckpt-format {form}") for _ in range(2))
             saved.args.save = loaded.args.load = directory / form
@@ -77,6 +78,14 @@ def save_and_load(parent: Path) -> str:
             shutil.rmtree(directory, ignore_errors=True)
     require(faults)
     return "torch and torch_dist"
+
+
+def _require_shared(directory: Path) -> None:
+    with failing_together(RuntimeError):
+        if dist.get_rank() == 0:
+            directory.mkdir()
+    if False in (seen := gather(directory.is_dir())):
+        raise RuntimeError(f"rank {seen.index(False)} does not see {directory}; give --save a directory that all share")
 
 
 def _everything(trainer: Trainer) -> list[Tensor]:

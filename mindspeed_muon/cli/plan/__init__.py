@@ -4,19 +4,24 @@ Given a script before its flags, it has the installed host build that script's m
 GPT, it needs no Megatron either.
 """
 
+import importlib.util
 import json
+import os
 import sys
+from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
-from mindspeed_muon.cli.flag_files import Parser
+from mindspeed_muon.cli import installed
 from mindspeed_muon.cli.model_flags import non_negative
+from mindspeed_muon.cli.parser import Parser
 from mindspeed_muon.cli.plan import arguments, hosted, local_layers, script
 from mindspeed_muon.cli.plan.built import Built, require_cuda_for_kernels
 from mindspeed_muon.cli.plan.costs import rank_costs
 from mindspeed_muon.cli.plan.report import report
 from mindspeed_muon.cli.plan.shapes import Shapes, has_fused_experts
+from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.plugin import mindspeed
 
 
@@ -33,7 +38,7 @@ def main(flags: list[str]) -> int:
     try:
         arguments.add_own_arguments(parser)
         source = _source(parser, words)
-        args, config, _, explanation = source.stages[0]
+        args, config, _, explanation, _ = source.stages[0]
         ranks = rank_costs(args, config, [stage.model for stage in source.stages])
     except (ValueError, AssertionError) as error:
         parser.error(str(error))
@@ -52,9 +57,9 @@ def _source(parser: Parser, words: list[str]) -> _Source:
     if words and words[0].endswith(".py"):
         path, flags = Path(words[0]), words[1:]
         sys.path.insert(0, str(path.absolute().parent))
-        if path.is_file() and hosted.has_megatron():
+        if os.path.isfile(path) and installed.has_megatron():
             return _from_script(parser, path, flags)
-        obstacle = f"{path} needs Megatron-LM on PYTHONPATH" if path.is_file() else f"there is no {path}"
+        obstacle = f"{path} needs Megatron-LM on PYTHONPATH" if os.path.isfile(path) else f"there is no {path}"
         if flag:
             raise ValueError(f"{flag} changes the model in a way that only its host can follow, and {obstacle}")
         source = _from_flags(parser, flags)
@@ -75,11 +80,17 @@ def _from_script(parser: Parser, path: Path, words: list[str]) -> _Source:
     own, flags = arguments.split_for_script(parser, words)
     own.device = own.device or ("npu" if mindspeed.is_available() else "cuda")
     if (local := local_layers.flags_for(flags)) is None:
-        return _Source(f"that of {path}", hosted.from_script(path, flags, own, False), [])
-    try:
-        return _Source(f"that of {path}, {local_layers.NOTICE}", hosted.from_script(path, local, own, True), [])
-    except ValueError as error:
-        raise ValueError(f"{local_layers.NOTICE}: {error}") from None
+        stages, notes = hosted.from_script(path, flags, own, False), []
+    else:
+        try:
+            stages, notes = hosted.from_script(path, local, own, True), [local_layers.NOTICE]
+        except ValueError as error:
+            raise ValueError(f"{local_layers.NOTICE}: {error}") from None
+    if local is None and importlib.util.find_spec("mindspeed") and not mindspeed.is_available():
+        notes.append("without MindSpeed, which needs torch_npu")
+    if any(word.partition("=")[0] == "--load" for word in flags):
+        notes.append("with the settings that are typed and none from the checkpoint")
+    return _Source(", ".join([f"that of {path}", *notes, *stages[0].notes]), stages, [])
 
 
 def _from_flags(parser: Parser, words: list[str]) -> _Source:
@@ -90,13 +101,24 @@ def _from_flags(parser: Parser, words: list[str]) -> _Source:
     args, unknown = parser.parse_known_args(words)
     args.device = args.device or "cuda"
     unused = arguments.check_unknown(parser, words, unknown)
+    notes = _settle_tp_mode(args)
     config = arguments.complete(args, unknown)
     require_cuda_for_kernels(config, args.device)
     if not (by_name := [name for name in ("exclude", "include", "blocks", "explain") if getattr(config, name)]):
         stages = [Built(args, config, model, None) for model in Shapes(args, config).models()]
-        return _Source("a GPT, worked out from the flags", stages, unused)
-    if not hosted.has_megatron():
-        raise ValueError(f"--muon-{by_name[0]} goes by the names in the real model; install megatron-core to build it")
+        return _Source(", ".join(["a GPT, worked out from the flags", *notes]), stages, unused)
+    if not installed.has_megatron():
+        raise ValueError(f"--muon-{by_name[0]} goes by the names in the real model, and {installed.NO_MEGATRON}")
     if args.num_experts and has_fused_experts(args):
         raise ValueError(f"only a host can build the legacy experts of --moe-grouped-gemm; {arguments.NAME_IT}")
-    return _Source("megatron.core's GPT, with its local layers", hosted.from_flags(args), unused)
+    return _Source(", ".join(["megatron.core's GPT, with its local layers", *notes]), hosted.from_flags(args), unused)
+
+
+def _settle_tp_mode(args: Namespace) -> list[str]:
+    """Give a plan without a script the mode that a run would take. Returns a note on a mode that was not typed."""
+    if "muon_tp_mode" in args or max(args.tensor_model_parallel_size, args.expert_tensor_parallel_size or 1) == 1:
+        return []
+    if not installed.has_megatron():
+        return [f"with --muon-tp-mode {MuonConfig.tp_mode}, the default of a host that has no Muon of its own"]
+    args.muon_tp_mode = hosted.default_tp_mode()
+    return [f"with --muon-tp-mode {args.muon_tp_mode}, the default under the installed Megatron"]

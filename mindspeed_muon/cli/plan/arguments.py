@@ -1,13 +1,19 @@
 """The flags of a launch script that bear on a plan."""
 
-import ast
 import difflib
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from mindspeed_muon.cli.model_flags import add_model_flags, complete_model_flags, positive_int, require_multiple
+from mindspeed_muon.cli import layer_patterns, limits
+from mindspeed_muon.cli.model_flags import (
+    add_model_flags,
+    add_muon_flags,
+    complete_model_flags,
+    positive_int,
+    require_multiple,
+)
 from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.config import flag as flag_of
 from mindspeed_muon.core.device import TRAITS
@@ -42,6 +48,8 @@ _NOT_MODELLED = (
     "--attention-output-gate",
     "--moe-latent-size",
 )
+# They change no parameter, and MindSpeed-LLM would look for the weights, which may be on another machine.
+_CONVERSIONS = ("--enable-hf2mg-convert", "--enable-mg2hf-convert")
 _MEMORY_SWITCHES = (
     "reuse-fp32-param",
     "swap-optimizer",
@@ -71,6 +79,7 @@ def split_for_script(parser: ArgumentParser, words: list[str]) -> tuple[Namespac
     stages = own.pipeline_model_parallel_size
     require_multiple("the number of ranks", own.world_size, "--pipeline-model-parallel-size", stages)
     optimizer = own.optimizer if own.optimizer in OPTIMIZER_NAMES else "muon"
+    flags = [flag for flag in flags if flag not in _CONVERSIONS]
     return own, [*flags, "--optimizer", optimizer, "--pipeline-model-parallel-size", str(stages)]
 
 
@@ -110,7 +119,7 @@ def add_launch_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--transformer-impl", choices=["local", "transformer_engine"], default="transformer_engine")
     group.add_argument("--tokenizer-type")
     group.add_argument("--optimizer", choices=["adam", "sgd"], default="muon", help="Muon and AdamW are both shown.")
-    MuonOptimizerFeature().register_args(parser)
+    add_muon_flags(parser)
 
 
 def check_unknown(parser: ArgumentParser, words: list[str], unknown: list[str]) -> list[str]:
@@ -206,18 +215,9 @@ def _stage_layers(args: Namespace) -> list[list[range]]:
 
 
 def _layer_pattern(text: str) -> int | list[int]:
-    """An integer, or a list expression such as ([0]*3+[1]*58), read without `eval`."""
-
-    def value(node: ast.expr) -> Any:
-        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Mult):
-            left, right = value(node.left), value(node.right)
-            return left + right if isinstance(node.op, ast.Add) else left * right
-        return ast.literal_eval(node)
-
-    try:
-        pattern = value(ast.parse(text, mode="eval").body)
-    except (SyntaxError, TypeError, ValueError, OverflowError, MemoryError):
-        pattern = None
-    if isinstance(pattern, list) or (isinstance(pattern, int) and pattern > 0):
+    pattern = layer_patterns.evaluate(text, limits.LAYERS)
+    if isinstance(pattern, int) and pattern > 0:
+        return pattern
+    if isinstance(pattern, list) and all(entry in (0, 1) for entry in pattern):
         return pattern
     raise ArgumentTypeError(f"got {text!r}; give an integer above 0 or a list such as ([0]*3+[1]*58)")

@@ -21,6 +21,7 @@ class Built(NamedTuple):
     config: MuonConfig
     model: StageModel
     explanation: str | None
+    notes: tuple[str, ...] = ()  # on how the model may differ from the run's
 
 
 def intercept_the_factory(device_type: str, stages: int, finish: Finish) -> None:

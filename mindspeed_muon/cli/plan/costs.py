@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from operator import add
 
+from mindspeed_muon.cli import limits
 from mindspeed_muon.cli.plan.buckets import Bucket, buckets
 from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.core.memory import Held, choices, planned_bytes
@@ -64,8 +65,11 @@ def rank_costs(args: Namespace, config: MuonConfig, models: Sequence[StageModel]
     if args.log_num_zeros_in_grad:
         statistics += _traffic([Message("all_reduce", 1)], args.world_size, 8)[0]
     ranks, ways = list[RankCosts](), choices(config, args.bf16)
-    for number, model in enumerate(models):
-        stage = _Stage(args, config, number, model)
+    stages = [_Stage(args, config, number, model) for number, model in enumerate(models)]
+    limits.require("the matrices that one pipeline's ranks hold", sum(s.matrices() for s in stages), limits.MATRICES)
+    slices = sum(stage.slices() for stage in stages)
+    limits.require("the buckets x the data-parallel ranks (see --ddp-bucket-size)", slices, limits.SLICES)
+    for stage in stages:
         modes = stage.with_owners()
         sliced, adamw = stage.in_slices() if config.layer_wise else (modes["reduce"], stage.replicated_adamw())
         modes = {"reduce-scatter": sliced, **modes}
@@ -102,6 +106,12 @@ class _Stage:
             [(rank // stride, rank % tp) for stride, tp in zip(strides, self._tp_sizes, strict=True)]
             for rank in range(size)
         ]
+
+    def matrices(self) -> int:
+        return sum(blocks.count for record in self._records for blocks in record.blocks)
+
+    def slices(self) -> int:
+        return sum(len(self._buckets(side)) * ranks for side, ranks in enumerate(self._dp_sizes))
 
     def state(self, dp_ranks: Sequence[int], sliced: bool, config: MuonConfig) -> tuple[int, int]:
         """Bytes on the device and on the host, for a rank with these dense and expert data-parallel ranks."""

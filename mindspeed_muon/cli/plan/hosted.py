@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import importlib
-import importlib.util
 import os
 import sys
 import tempfile
@@ -13,26 +12,26 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from mindspeed_muon import cpu
+from mindspeed_muon.cli import limits
 from mindspeed_muon.cli.plan import local_layers, script, stand_in_ranks
 from mindspeed_muon.cli.plan.built import Built, intercept_the_factory
 from mindspeed_muon.cli.plan.stand_in_ranks import Finish, StageFailed, describe
 from mindspeed_muon.cli.train import switch_on
+from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.plugin.install import install
 
 
-def has_megatron() -> bool:
-    return importlib.util.find_spec("megatron") is not None
-
-
 def from_script(path: Path, flags: list[str], own: Namespace, has_local_layers: bool) -> list[Built]:
+    notes: list[str] = []
+
     def join_the_host() -> Callable[[], None]:
         sys.argv = [str(path), *flags]
         install()
         if has_local_layers:
             local_layers.admit_any_attention()
-        return lambda: script.run(path)
+        return lambda: script.run(path, notes)
 
-    return _stages(join_the_host, own)
+    return _stages(join_the_host, own, notes)
 
 
 def from_flags(args: Namespace) -> list[Built]:
@@ -40,20 +39,38 @@ def from_flags(args: Namespace) -> list[Built]:
         switch_on(copy.copy(args))
         core_gpt = importlib.import_module("mindspeed_muon.cli.plan.core_gpt")  # Megatron may be imported only now
         switch_on(complete := core_gpt.with_training_defaults(args))
+        local_layers.admit_any_attention()
         return lambda: core_gpt.run(complete)
 
-    return _stages(join_the_host, args)
+    return _stages(join_the_host, args, notes=[])
 
 
-def _stages(join_the_host: Callable[[], Callable[[], None]], own: Namespace) -> list[Built]:
+def default_tp_mode() -> str:
+    """That of the installed host. Asked in a process of its own, since CPU mode changes torch for good."""
+
+    def job(finish: Finish) -> None:
+        cpu.enable()
+        config = importlib.import_module("megatron.core.optimizer").OptimizerConfig
+        finish(getattr(config, "muon_tp_mode", MuonConfig.tp_mode))
+
+    try:
+        with _output_kept_for_a_failure(verbose=False):
+            return str(stand_in_ranks.run(job, world_size=1, stages=1)[0])
+    except ValueError as error:
+        raise ValueError(f"give --muon-tp-mode, since Megatron cannot be asked for its default: {error}") from None
+
+
+def _stages(join_the_host: Callable[[], Callable[[], None]], own: Namespace, notes: list[str]) -> list[Built]:
     stages = own.pipeline_model_parallel_size
+    # Each stage's process makes every group of the world.
+    limits.require("--pipeline-model-parallel-size x --world-size", stages * own.world_size, limits.STAGES_BY_RANKS)
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's validation asks for it
     with _output_kept_for_a_failure(own.verbose):
         cpu.enable()  # also on a machine with devices, which a job may be using
         make_model = join_the_host()
 
         def job(finish: Finish) -> None:
-            intercept_the_factory(own.device, stages, finish)
+            intercept_the_factory(own.device, stages, lambda built: finish(built._replace(notes=tuple(notes))))
             make_model()
 
         return stand_in_ranks.run(job, own.world_size, stages)

@@ -31,13 +31,15 @@ def flags_for(flags: list[str]) -> list[str] | None:
 
 
 def admit_any_attention() -> None:
-    """The local attention has no weights, and would refuse context parallelism and a sliding window."""
+    """The local attention has no weights, and would refuse context parallelism, a sliding window and MLA's widths."""
     attention = importlib.import_module("megatron.core.transformer.dot_product_attention").DotProductAttention
     make = attention.__init__
 
     def make_plain(module: Any, config: Any, *args: Any, **kwargs: Any) -> None:
         plain = copy.copy(config)
         plain.context_parallel_size, plain.window_size = 1, None
+        for width in ("k_channels", "v_channels"):
+            kwargs.pop(width, None)
         make(module, plain, *args, **kwargs)
 
     attention.__init__ = make_plain

@@ -13,11 +13,9 @@ from mindspeed_muon.hosts import refusals
 
 _USUAL = "pretrain_gpt.py"
 _WRITERS = ("_set_tensorboard_writer", "_set_wandb_writer", "_set_one_logger", "_set_telemetry")
-# With these the host would convert data or weights, write a file, or need real devices, before it has an optimizer.
+# With these the host would convert data, write a file, or need real devices, before it has an optimizer.
 _SWITCHED_OFF = (
     "data_path",
-    "enable_hf2mg_convert",
-    "enable_mg2hf_convert",
     "log_progress",
     "tp_comm_overlap",
     "no_shared_storage",
@@ -35,7 +33,8 @@ def usual_script() -> Path | None:
     return next((folder / _USUAL for folder in folders if (folder / _USUAL).is_file()), None)
 
 
-def run(script: Path) -> None:
+def run(script: Path, notes: list[str]) -> None:
+    """It adds to `notes` what stood in for something that this machine lacks."""
     variables: Any = importlib.import_module("megatron.training.global_vars")
     set_args = variables.set_args
 
@@ -45,7 +44,7 @@ def run(script: Path) -> None:
 
     variables.set_args = set_harmless_args
     vars(refusals).update(require_writable=_nothing)  # the plan may be made on a machine that cannot write there
-    variables._build_tokenizer = _only_if_needed(variables._build_tokenizer)
+    variables._build_tokenizer = _only_if_needed(variables._build_tokenizer, notes)
     vars(variables).update(dict.fromkeys(_WRITERS, _nothing))
     for module in ("megatron.training.initialize", "mindspeed_llm.training.initialize"):
         if module in sys.modules:
@@ -60,7 +59,7 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-def _only_if_needed(build_tokenizer: Callable[..., Any]) -> Callable[..., Any]:
+def _only_if_needed(build_tokenizer: Callable[..., Any], notes: list[str]) -> Callable[..., Any]:
     """The model needs only the size of the vocabulary, and the tokenizer's files may be on another machine."""
 
     def build(*sources: Any) -> Any:
@@ -71,6 +70,7 @@ def _only_if_needed(build_tokenizer: Callable[..., Any]) -> Callable[..., Any]:
             size, multiple = args.vocab_size, args.make_vocab_size_divisible_by * args.tensor_model_parallel_size
             if not (padded := getattr(args, "padded_vocab_size", None) or (size and size + -size % multiple)):
                 raise ValueError(f"the tokenizer does not open ({error!r}); mend that, or give --vocab-size") from error
+        notes.append(f"with a vocabulary of {padded:,} from the flags because the tokenizer does not open")
         args.padded_vocab_size = padded
         for config in sources[:-1]:  # from 0.21
             config.tokenizer.padded_vocab_size = padded

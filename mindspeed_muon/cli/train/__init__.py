@@ -3,10 +3,13 @@
 import sys
 from argparse import Namespace
 
-from mindspeed_muon.cli import ranks
-from mindspeed_muon.cli.flag_files import Parser
-from mindspeed_muon.cli.train.arguments import add_arguments, complete
+from mindspeed_muon.cli import capacity, installed, ranks
+from mindspeed_muon.cli.parser import Parser
+from mindspeed_muon.cli.train.arguments import add_arguments, complete, idle_flags
+from mindspeed_muon.cli.train.memory import SIZES, least_bytes
 from mindspeed_muon.cli.train.text import Text
+from mindspeed_muon.core.device import available_device_type
+from mindspeed_muon.notices import notify
 from mindspeed_muon.plugin import mindspeed
 from mindspeed_muon.plugin.install import install
 
@@ -19,8 +22,12 @@ def main(flags: list[str]) -> int:
         world_size = ranks.world_size(args.nproc_per_node)
         complete(args, world_size)
         Text.load(args)
+        capacity.require(SIZES, least_bytes(args, available_device_type()), world_size)
+        installed.require_megatron()
     except (ValueError, AssertionError) as error:
         parser.error(str(error))
+    for flag, reason in idle_flags(args, flags).items():
+        notify(f"{flag} changes nothing {reason}")
     return ranks.run(_train, args, world_size)
 
 
@@ -37,7 +44,7 @@ def switch_on(args: Namespace) -> None:
 def _train(args: Namespace, device_type: str) -> int:
     try:
         switch_on(args)
-    except (ModuleNotFoundError, RuntimeError) as error:  # no Megatron, or the wrong one
+    except RuntimeError as error:  # the wrong Megatron
         print(f"mindspeed-muon train: {error}", file=sys.stderr)
         return 1
     from mindspeed_muon.cli.train.compare import compare  # Megatron may be imported only now

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mindspeed_muon.cli.model_flags import (
     add_model_flags,
+    add_muon_flags,
     complete_model_flags,
     non_negative,
     positive_int,
@@ -68,7 +69,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--compare-adam-warmup", type=whole_number, metavar="N", help="AdamW's own --lr-warmup-iters.")
     group.add_argument("--seeds", type=positive_int, metavar="N", help="Runs of each optimizer (default 1).")
     group.add_argument("--plot", type=Path, metavar="FILE", help="Default: compare.png.")
-    MuonOptimizerFeature().register_args(parser)
+    add_muon_flags(parser)
 
 
 def parse(flags: str, world_size: int) -> Namespace:
@@ -83,7 +84,8 @@ def parse(flags: str, world_size: int) -> Namespace:
 def complete(args: Namespace, world_size: int) -> None:
     """Derive what Megatron would, and refuse what cannot run before any rank is started."""
     for name, needed in _NEEDS.items():
-        if getattr(args, name) and not getattr(args, needed):
+        is_given = getattr(args, name) is not None and getattr(args, name) is not False  # 0 is a value too
+        if is_given and not getattr(args, needed):
             raise ValueError(f"--{name} has no effect without --{needed}".replace("_", "-"))
     complete_model_flags(args, world_size)
     _complete_layout(args)
@@ -102,6 +104,19 @@ def complete(args: Namespace, world_size: int) -> None:
     if args.compare:
         _complete_comparison(args)
     MuonOptimizerFeature().check_flags(args)
+
+
+def idle_flags(args: Namespace, words: list[str]) -> dict[str, str]:
+    """Those that were typed, and that Megatron too would leave unread in this run, each with the reason."""
+    idle = {}
+    if args.tensor_model_parallel_size == 1:
+        idle["--sequence-parallel"] = "without --tensor-model-parallel-size above 1"
+    if not args.save:
+        idle["--ckpt-format"] = "without --save: a checkpoint is read in the format that it has"
+    if args.lr_decay_style == "constant":
+        idle["--min-lr"] = "with --lr-decay-style constant"
+    typed = {word.partition("=")[0] for word in words}
+    return {flag: reason for flag, reason in idle.items() if flag in typed}
 
 
 def _complete_comparison(args: Namespace) -> None:

@@ -94,12 +94,9 @@ def build_models(args: Namespace, config: Any, vocabulary: int = VOCABULARY) -> 
 
 
 def model_states(models: list[Any], sharded: bool) -> dict[str, Any]:
-    states = {}
-    for index, model in enumerate(models):
-        _turn_to(index)
-        metadata = hosts.current().sharding_metadata()
-        states[f"model{index}"] = model.sharded_state_dict(**metadata) if sharded else model.state_dict()
-    return states
+    if sharded:
+        return hosts.current().sharded_model_states(models)
+    return {f"model{index}": model.state_dict() for index, model in enumerate(models)}
 
 
 def _turn_to(chunk: int) -> dict[str, Any]:
