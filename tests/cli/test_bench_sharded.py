@@ -17,5 +17,6 @@ def _printed():
 def test_the_contenders_do_the_same_update_and_their_collectives_are_counted(ranks):
     output, silent = ranks(2, _printed)
     rows = {name: row for name, *row in re.findall(r"^  (\w+) .* (\d+) +(\d\.\de-\d+)$", output, re.MULTILINE)}
-    assert (rows["mindspeed_muon"][0], rows["gather"][0], silent) == ("2", re.findall(r"(\d+) matrices", output)[0], "")
+    # Ours: the ranks agree on who has gradients, and the matrices go to their owners and back.
+    assert (rows["mindspeed_muon"][0], rows["gather"][0], silent) == ("3", re.findall(r"(\d+) matrices", output)[0], "")
     assert float(rows["mindspeed_muon"][1]) < 1e-4 and float(rows["gather"][1]) < 1e-4
