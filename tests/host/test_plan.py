@@ -8,7 +8,18 @@ import pytest
 
 from mindspeed_muon import units
 from tests.cli.test_plan_on_meta import command, planned
-from tests.host.launching import MEGATRON_LM, MOE, MUON, OVERLAP, RELEASES, TINY, start, state_line
+from tests.host.launching import (
+    MEGATRON_LM,
+    MINDSPEED,
+    MOE,
+    MUON,
+    OVERLAP,
+    RELEASES,
+    TINY,
+    needs_mindspeed,
+    start,
+    state_line,
+)
 from tests.host.llm_examples import examples, unparse
 from tests.host.llm_launching import MINDSPEED_LLM, forked, needs_mindspeed_llm
 
@@ -85,6 +96,12 @@ def test_the_first_line_names_what_the_plan_did_not_open(host, tmp_path):
 def test_a_refusal_of_the_host_or_of_muon_is_one_line(host, flags, message):
     finished = command([script_of(host), *f"{TINY} {flags} --world-size 4".split()], paths=[host])
     assert finished.status == 2 and len(finished.output.splitlines()) == 1 and message in finished.output
+
+
+@needs_mindspeed
+def test_the_first_line_says_that_mindspeed_is_left_out_without_torch_npu():
+    result = planned([script_of(MEGATRON_LM), *f"{TINY} --world-size 1".split()], paths=[MEGATRON_LM, MINDSPEED])
+    assert "without MindSpeed" in result["model"]
 
 
 @needs_mindspeed_llm
