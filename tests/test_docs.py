@@ -17,7 +17,7 @@ from tests.optim.problems import needs_fully_shard
 from tests.support.pool import ROOT
 from tests.support.processes import execute
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def page(name):

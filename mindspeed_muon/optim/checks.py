@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_muon.config import FRACTION, NON_NEGATIVE, SWITCH, Values
+from mindspeed_muon.core.weights.readings import is_quantized
 from mindspeed_muon.optim import dtensors
 
 Group = dict[str, Any]
@@ -95,6 +96,13 @@ def check_still_matrices(group: Group) -> None:
             raise zero_error(f"{name_of(group, index)} has taken the place of a matrix")
 
 
+def quantized_error(name: str, parameter: Tensor) -> ValueError:
+    return ValueError(
+        f"{name} is a {type(parameter).__name__}, and its rounding would lose the updates; "
+        "keep trainable weights in bf16 or fp32, or freeze it"
+    )
+
+
 def check_parameters(group: Group, only_matrices: bool, why_no_dtensors: str | None) -> None:
     for index, parameter in enumerate(group["params"]):
         if is_flattened(parameter):
@@ -105,6 +113,8 @@ def check_parameters(group: Group, only_matrices: bool, why_no_dtensors: str | N
             raise ValueError(f"{name_of(group, index)} is a DTensor, and {reason}")
         if getattr(parameter, "muon_blocks", None) is not None and group.get("kind") != "adamw":
             raise ValueError(f"{name_of(group, index)} sets muon_blocks, which only Muon for Megatron reads; delete it")
+        if parameter.requires_grad and is_quantized(parameter):
+            raise quantized_error(name_of(group, index), parameter)
         if parameter.dtype not in _DTYPES:
             raise ValueError(f"{name_of(group, index)} has dtype {parameter.dtype}; give fp32, bf16, fp16 or fp64")
         if (only_matrices and parameter.ndim < 2) or not parameter.numel():

@@ -80,10 +80,7 @@ def _check_parameters(model: nn.Module) -> None:
         if isinstance(parameter, nn.UninitializedParameter):
             raise ValueError(f"{name} has no shape yet; run a forward pass through the lazy module first")
         if parameter.requires_grad and is_quantized(parameter):
-            raise ValueError(
-                f"{name} is a {type(parameter).__name__}, and its rounding would lose the updates; "
-                "keep trainable weights in bf16 or fp32, or freeze it"
-            )
+            raise checks.quantized_error(name, parameter)
 
 
 def _excluded(trainable: dict[str, nn.Parameter], exclude: Sequence[str]) -> set[Tensor]:

@@ -175,6 +175,8 @@ def test_a_trainable_quantized_weight_is_refused():
     model[0].weight.__class__ = type("Float8Tensor", (nn.Parameter,), {})
     with pytest.raises(ValueError, match=r"0\.weight is a Float8Tensor"):
         parameter_groups(model)
+    with pytest.raises(ValueError, match="is a Float8Tensor"):
+        MuonAdamW([{"kind": "muon", "params": [model[0].weight]}])
     model[0].weight.requires_grad_(False)
     assert "0.weight" not in names(parameter_groups(model))
 

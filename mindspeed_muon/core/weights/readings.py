@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cache
 
 from torch import Tensor, nn
 
@@ -42,7 +43,12 @@ def read_weights(model: nn.Module, heads: Collection[Tensor]) -> dict[Tensor, Re
 
 def is_quantized(parameter: Tensor) -> bool:
     """Such a tensor reports the dtype that it computes in, so only its class tells."""
-    return any(names.QUANTIZED.fullmatch(base.__name__) for base in type(parameter).__mro__)
+    return _is_quantized_class(type(parameter))
+
+
+@cache
+def _is_quantized_class(kind: type) -> bool:
+    return any(names.QUANTIZED.fullmatch(base.__name__) for base in kind.__mro__)
 
 
 def _read(uses: list[Use], orders: dict[type, bool], is_head: bool) -> Reading:
