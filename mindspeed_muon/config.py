@@ -196,6 +196,11 @@ class MuonConfig:
         return vars(self)["_given"]  # type: ignore[no-any-return]
 
     @property
+    def awaiting_load(self) -> Mapping[str, Any]:
+        """Typed values that have an effect only beside a setting which the checkpoint has yet to bring."""
+        return vars(self).get("_awaiting_load", {})  # type: ignore[no-any-return]
+
+    @property
     def is_sliced(self) -> bool:
         """Whether the state lies in equal slices of the host's buckets."""
         return self.layer_wise and self.grad_sync == "reduce-scatter"
@@ -221,16 +226,22 @@ def _noting_what_is_given(init: Callable[..., None]) -> Callable[..., None]:
 MuonConfig.__init__ = _noting_what_is_given(MuonConfig.__init__)  # type: ignore[method-assign]
 
 
-def configured(values: Mapping[str, Any], given: Iterable[str]) -> MuonConfig:
+def configured(values: Mapping[str, Any], given: Iterable[str], will_load: bool = False) -> MuonConfig:
     """A config of these values, of which the user chose only the `given` ones."""
-    config = MuonConfig(**values)
-    vars(config)["_given"] = frozenset(given)
+    given, awaiting = frozenset(given), {}
+    for name, cause, reason in conflicts(_DEFAULTS | dict(values)) if will_load else ():
+        if reason.startswith("without") and cause in UPDATE_SETTINGS and cause not in given:
+            awaiting[name] = values[name]
+    config = MuonConfig(**{name: value for name, value in values.items() if name not in awaiting})
+    vars(config).update(_given=given, _awaiting_load=awaiting)
     return config
 
 
 def adjusted(config: MuonConfig, **changes: Any) -> MuonConfig:
     """As `dataclasses.replace`, after which every setting would count as given."""
-    return configured({name: getattr(config, name) for name in SETTINGS} | changes, config.given)
+    changed = configured({name: getattr(config, name) for name in SETTINGS} | changes, config.given)
+    vars(changed)["_awaiting_load"] = {n: value for n, value in config.awaiting_load.items() if n not in changes}
+    return changed
 
 
 def conflicts(values: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
@@ -264,10 +275,13 @@ _CONFLICTS = (
 )
 
 SETTINGS = {setting.name: setting.metadata for setting in fields(MuonConfig)}
+_DEFAULTS = {name: getattr(MuonConfig, name) for name in SETTINGS}
 CHOICES = {name: about["values"].choices for name, about in SETTINGS.items() if about["values"].choices}
 UPDATE_SETTINGS = [name for name, about in SETTINGS.items() if about["shapes_update"]]
-ADAM_DEFAULTS = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_eps": 1e-8}  # the host's, for the scalar rule
-_UNPREFIXED = ("lion_", "adam_", "apply_wd_to_qk_layernorm", "qk_clip")
+ADAM_DEFAULTS = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_eps": 1e-8}
+# The host's own settings that shape the update, and that its scheduler does not take from a checkpoint.
+HOST_DEFAULTS = {**ADAM_DEFAULTS, "clip_grad": 1.0, "decoupled_lr": None, "decoupled_min_lr": None}
+_UNPREFIXED = ("lion_", "apply_wd_to_qk_layernorm", "qk_clip")
 
 
 def destination(name: str) -> str:
@@ -279,6 +293,8 @@ def destination(name: str) -> str:
 
 def flag(name: str) -> str:
     """The command-line flag that moves a field off its default."""
+    if name in HOST_DEFAULTS:
+        return "--" + name.replace("_", "-")
     irregular = {"layer_wise": "--use-distributed-optimizer", "split_qkv": "--muon-no-split-qkv"}
     return irregular.get(name, "--" + destination(name).replace("_", "-"))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from mindspeed_muon.config import ADAM_DEFAULTS, SETTINGS, MuonConfig, destination
+from mindspeed_muon.config import HOST_DEFAULTS, SETTINGS, MuonConfig, destination
 from mindspeed_muon.hosts.settings import TYPED
 
 _DEFAULTS = {destination(name): getattr(MuonConfig, name) for name in SETTINGS if name != "layer_wise"}
@@ -30,7 +30,7 @@ def _taking(names: list[str], host_init: Callable[..., None]) -> Callable[..., N
         setattr(
             config,
             TYPED,
-            (*getattr(config, TYPED, ()), *(name for name in kwargs if name in _DEFAULTS or name in ADAM_DEFAULTS)),
+            (*getattr(config, TYPED, ()), *(name for name in kwargs if name in _DEFAULTS or name in HOST_DEFAULTS)),
         )
         vars(config).update({name: kwargs.pop(name) for name in names if name in kwargs})
         host_init(config, *args, **kwargs)

@@ -12,7 +12,7 @@ from mindspeed_muon.config import UPDATE_SETTINGS
 from mindspeed_muon.core.plan.balance import deal_back_and_forth
 from mindspeed_muon.core.state import MASTER
 from mindspeed_muon.hosts.settings import settings_in
-from mindspeed_muon.mcore.checkpoint.header import FORMAT_VERSION, KEY, START_AFRESH, CheckpointError, adam_settings
+from mindspeed_muon.mcore.checkpoint.header import FORMAT_VERSION, KEY, START_AFRESH, CheckpointError, host_settings
 from mindspeed_muon.mcore.checkpoint.rank_files import load_tensors
 from mindspeed_muon.mcore.checkpoint.saved_shards import SavedShard
 from mindspeed_muon.mcore.routing import ModelParameter
@@ -58,7 +58,7 @@ class MegatronsMuon:
         args = self._args
         settings = {name: value for name, value in settings_in(args) if name in UPDATE_SETTINGS}
         settings.update(
-            adam_settings(args),
+            host_settings(args),
             tp_size=args.tensor_model_parallel_size,
             expert_tp_size=args.expert_tensor_parallel_size or args.tensor_model_parallel_size,
         )

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from mindspeed_muon.config import ADAM_DEFAULTS, SETTINGS, MuonConfig, configured, destination, flag
+from mindspeed_muon.config import HOST_DEFAULTS, SETTINGS, MuonConfig, as_typed, configured, destination, flag
 from mindspeed_muon.hosts import memory_flags, releases
 
 OPTIMIZER_NAMES = ("muon", "dist_muon")
@@ -61,14 +61,29 @@ def config_from(*sources: object) -> MuonConfig:
                 given.add(name)
     if "num_ns_steps" not in given:
         values.pop("num_ns_steps", None)  # it follows the table
-    return configured({**values, "layer_wise": any(map(is_layer_wise, sources))}, given)
+    return configured({**values, "layer_wise": any(map(is_layer_wise, sources))}, given, any(map(_resumes, sources)))
 
 
-def untyped_adam_settings(args: object, config: object) -> list[str]:
+def _resumes(args: object) -> bool:
+    starts_afresh = getattr(args, "finetune", False) or getattr(args, "no_load_optim", False)
+    return bool(getattr(args, "load", None)) and not starts_afresh
+
+
+def untyped_host_settings(args: object, config: object) -> list[str]:
     """Those that nobody chose. A config that does not list what it was given may have chosen any default."""
     lists = [getattr(source, TYPED) for source in (args, config) if hasattr(source, TYPED)]
-    untouched = [name for name, default in ADAM_DEFAULTS.items() if getattr(config, name) == default]
+    untouched = [name for name, default in HOST_DEFAULTS.items() if getattr(config, name, default) == default]
     return [name for name in untouched if lists and name not in lists[0]]
+
+
+def require_typed_for_adam(args: object, saved: Mapping[str, Any]) -> None:
+    """Under --muon-to-adam. The host's Adam is built before the load, and inherits none of these."""
+    untyped = [name for name in untyped_host_settings(args, args) if name in saved]
+    if words := [as_typed(name, saved[name]) for name in untyped if saved[name] != HOST_DEFAULTS[name]]:
+        raise ValueError(
+            f"--muon-to-adam: the run had {' '.join(words)}, which Adam does not take from a checkpoint; "
+            "type that, or other values"
+        )
 
 
 def _default_of(source: object, name: str) -> Any:

@@ -17,7 +17,7 @@ from mindspeed_muon.core.plan.ownership import plan_ownership
 from mindspeed_muon.core.plan.storage import Shard
 from mindspeed_muon.core.rules import matrix_rule, scalar_rule
 from mindspeed_muon.mcore.buckets import WeightSync
-from mindspeed_muon.mcore.checkpoint.header import adam_settings
+from mindspeed_muon.mcore.checkpoint.header import host_settings
 from mindspeed_muon.mcore.doubts import why_not_routed
 from mindspeed_muon.mcore.host import Host
 from mindspeed_muon.mcore.host_buckets import HostWeightSync, slices_of, slicing_groups, why_not_sliced
@@ -106,7 +106,7 @@ def examine(
         (dense, expert),
         scalar,
         groups,
-        adam_settings(config),
+        host_settings(config),
         grouping.kept_rules,
     )
     _check_requests(owned, router, has_attention=bool(probe.attentions))

@@ -9,7 +9,7 @@ import torch
 from megatron.core.optimizer.optimizer import MegatronOptimizer
 from torch import Tensor
 
-from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.config import MuonConfig, adjusted
 from mindspeed_muon.core.agreement import failing_together, gather
 from mindspeed_muon.core.state import MASTER
 from mindspeed_muon.mcore.as_adam import OnlyLink
@@ -46,7 +46,7 @@ class MuonOptimizer(MegatronOptimizer):
     # The plugin's factory sets these three.
     new_hosts_adam: Callable[[bool], Any]  # distributed or not, on the same model
     command_line: object = None  # the host's arguments
-    untyped_adam_settings: Sequence[str] = ()
+    untyped_host_settings: Sequence[str] = ()
 
     def __init__(self, config: Any, chunks: Sequence[Any], muon: MuonConfig, make_parts: MakeParts) -> None:
         inner, owned, self._grouping, self._syncs, self._probe = make_parts(muon, {}, lambda: None)
@@ -69,6 +69,7 @@ class MuonOptimizer(MegatronOptimizer):
     def report(self) -> None:
         """On all ranks: the start-up table, once. A resume puts it off until the settings are known."""
         if not self._has_reported:
+            adjusted(self.owned.config, **self.owned.config.awaiting_load)  # raises if no load has given them an effect
             self._has_reported = True
             print_report(self.owned, self._grouping)
 

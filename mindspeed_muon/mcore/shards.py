@@ -134,7 +134,7 @@ class RankState:
     matrix_rules: tuple[Muon, Muon]  # for dense and for expert matrices
     scalar_rule: ElementwiseRule
     groups: tuple[dist.ProcessGroup, dist.ProcessGroup]  # over which dense and expert state is spread
-    adam: dict[str, float]  # the host's settings for the scalar rule
+    host_settings: dict[str, float | None]  # those that shape the update
     kept_rules: dict[str, bool]  # whether a weight takes Muon, by global name, where a checkpoint overrules the router
     storage: dict[ModelParameter, Storage] = field(default_factory=dict)
     shards: list[OwnedShard] = field(default_factory=list)

@@ -40,6 +40,8 @@ def _without_optional_keys(create_local_plan: Callable[[Any], Any]) -> Callable[
     @wraps(create_local_plan)
     def wrapper(planner: Any) -> Any:
         if planner.flatten_state_dict and planner.metadata is not None:
+            if not planner.allow_partial_load:
+                _require_ours(planner.state_dict, planner.metadata.state_dict_metadata)
             # `state_dict` is the planner's flat copy. The caller's template keeps the key, with the value for "none".
             for key in _optional_and_missing(planner.state_dict, planner.metadata.state_dict_metadata):
                 value, name = planner.state_dict.pop(key), key.rpartition(".")[2]
@@ -68,6 +70,23 @@ def _with_optional_settings(unflatten: Callable[..., Any]) -> Callable[..., Any]
         return unflatten(optim, {**unsaved, **state_dict}, info)
 
     return wrapper
+
+
+def _require_ours(wanted: Collection[str], saved: Collection[str]) -> None:
+    """Otherwise all of the state would pass for optional, or torch would name one key of many."""
+    for root in {match[1] for key in wanted if (match := _OUR_GROUP.fullmatch(key))}:
+        if (groups := [key for key in saved if key.startswith(f"{root}param_groups.")]) and not any(
+            map(_OUR_GROUP.fullmatch, groups)
+        ):
+            raise ValueError(f"the checkpoint's {root}param_groups are another optimizer's; load the weights alone")
+        theirs, ours = (
+            {key.rpartition(".")[0] for key in keys if key.startswith(f"{root}state.")} for keys in (saved, wanted)
+        )
+        if theirs and ours and theirs.isdisjoint(ours):
+            raise ValueError(
+                f"the checkpoint names the optimizer's state as in {min(theirs)}, and this template as in {min(ours)}; "
+                "make the template as the saved one was made, from a model with the same names"
+            )
 
 
 def _optional_and_missing(wanted: Collection[str], saved: Collection[str]) -> list[str]:

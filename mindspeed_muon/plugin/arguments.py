@@ -1,12 +1,13 @@
 """The command-line flags. Their defaults, choices and help come from MuonConfig."""
 
 from argparse import SUPPRESS, Action, ArgumentParser, Namespace
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from mindspeed_muon.config import (
-    ADAM_DEFAULTS,
     CHOICES,
+    HOST_DEFAULTS,
     SETTINGS,
     UPDATE_SETTINGS,
     MuonConfig,
@@ -44,13 +45,15 @@ def add_arguments(parser: ArgumentParser) -> dict[str, Any]:
             text = f"The opposite of {flag(name)}, for a resume from a checkpoint that has it."
             options: Any = {"action": "store_const", "const": [] if default == () else default, "default": SUPPRESS}
             group.add_argument(off_flag(name), dest=destination(name), help=text, **options)
+    for name in (name for name, default in HOST_DEFAULTS.items() if default is None and flag(name) in existing):
+        existing[flag(name)].type = _or_default(existing[flag(name)].type)
     _note_typing(parser)
     return hosts_defaults
 
 
 def _note_typing(parser: ArgumentParser) -> None:
     """A value cannot show whether it was typed or is the default, so these flags list themselves in the arguments."""
-    watched = {destination(name) for name in (*_HELP, *ADAM_DEFAULTS)}
+    watched = {*map(destination, _HELP), *HOST_DEFAULTS}
     parser.set_defaults(**{TYPED: ()})
     for action in parser._actions:
         if action.dest in watched and not isinstance(action, _Noting):
@@ -92,14 +95,19 @@ def _kind(name: str) -> dict[str, Any]:
     if isinstance(default, tuple):
         return {"action": "extend", "nargs": "+", "default": [], "metavar": "PATTERN"}
     if default is None and name in UPDATE_SETTINGS:
-        return {"type": number_or_default, "default": None}
+        return {"type": _or_default(float), "default": None}
     # MindSpeed's flag for the coefficients lists no choices; MuonConfig checks the name.
     choices = list(CHOICES[name]) if name in CHOICES and name != "coefficient_type" else None
     return {"type": SETTINGS[name]["values"].plain, "default": default, "choices": choices}
 
 
-def number_or_default(word: str) -> float | None:
-    return None if word == "default" else float(word)
+def _or_default(read: Any) -> Callable[[str], Any]:
+    """For a value that is None unless typed, so that a resume can be told to drop the checkpoint's."""
+
+    def number(word: str) -> Any:
+        return None if word == "default" else read(word)
+
+    return number
 
 
 def read_command_line() -> Namespace:

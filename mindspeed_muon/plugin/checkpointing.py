@@ -1,7 +1,6 @@
 """The wrappers on Megatron's save and load. They only tell `mcore.checkpoint` where the files are."""
 
 import importlib
-import inspect
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from contextvars import ContextVar
@@ -79,21 +78,16 @@ def rehearse_save(optimizer: MuonOptimizer) -> None:
         host.protect_tracker()
         host.prepare_sharded_save()
         model_file(Path(options.save))
-        if options.ckpt_format == "torch" and not _leads_to_ours(
-            importlib.import_module(host.training).save_checkpoint
-        ):
+        if options.ckpt_format == "torch" and _is_unwrapped(importlib.import_module(host.training).save_checkpoint):
             raise CheckpointError(_BYPASSED)
     if options.ckpt_format == "torch_dist":
-        rehearse_sharded_save(optimizer.owned, optimizer.model_chunks, host.saves_optimizer())
+        validates = getattr(options, "ckpt_load_validate_sharding_integrity", True)
+        rehearse_sharded_save(optimizer.owned, optimizer.model_chunks, host.saves_optimizer(), validates)
 
 
-def _leads_to_ours(save: Any, depth: int = 4) -> bool:
-    """Whether a function is our wrapper, or refers to one that leads to it. Other callables cannot be looked into."""
-    if not inspect.isfunction(save) or hasattr(save, _IS_OURS):
-        return True
-    outer, global_names, *_ = inspect.getclosurevars(save)
-    referred = [each for each in (*outer.values(), *global_names.values()) if inspect.isfunction(each)]
-    return depth > 0 and any(_leads_to_ours(each, depth - 1) for each in referred)
+def _is_unwrapped(save: Any) -> bool:
+    """Whether it is a host's own save. A function of the user's may yet call ours; if not, the save itself stops."""
+    return getattr(save, "__module__", "").endswith(".checkpointing") and not hasattr(save, _IS_OURS)
 
 
 def generate_state_dict_wrapper(host_generate: Callable[..., Any]) -> Callable[..., Any]:
@@ -144,7 +138,7 @@ def load_checkpoint_wrapper(host_load: Callable[..., Any]) -> Callable[..., Any]
         if from_adam and not loading.has_loaded_state:
             raise CheckpointError(nothing_to_switch_from("--muon-from-adam", root))
         if loading.left_state_unread:
-            notify(f"{adapters or root} has Muon's state, which --no-load-optim or --finetune discards")
+            notify(f"{loading.path} has Muon's state, which --no-load-optim or --finetune discards")
         return result
 
     return load_checkpoint

@@ -10,7 +10,7 @@ from mindspeed_muon import hosts
 from mindspeed_muon.config import MuonConfig, adjusted
 from mindspeed_muon.hosts import memory_flags
 from mindspeed_muon.hosts.config_fields import add_fields
-from mindspeed_muon.hosts.settings import config_from, is_selected, untyped_adam_settings
+from mindspeed_muon.hosts.settings import config_from, is_selected, untyped_host_settings
 
 
 def register(patch_manager: Any, factory_wrapper: Callable[..., Any]) -> None:
@@ -46,7 +46,7 @@ def muon_factory(host_factory: Callable[..., Any], current_args: Callable[[], ob
             muon = _with_adams_step_size(muon, config, named["model_chunks"][0].config)
         optimizer = host.build_optimizer(config, muon=muon, **named)
         optimizer.new_hosts_adam = lambda distributed: host_factory(_for_adam(config, distributed), *args, **kwargs)
-        optimizer.command_line, optimizer.untyped_adam_settings = options, untyped_adam_settings(options, config)
+        optimizer.command_line, optimizer.untyped_host_settings = options, untyped_host_settings(options, config)
         if not getattr(options, "load", None):
             optimizer.report()
         return optimizer

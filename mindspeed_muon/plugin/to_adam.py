@@ -6,42 +6,77 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
-from mindspeed_muon import hosts
-from mindspeed_muon.mcore.checkpoint.header import HOLDS_MUONS_STATE, KEY, CheckpointError, nothing_to_switch_from
+from mindspeed_muon.hosts.settings import require_typed_for_adam
+from mindspeed_muon.mcore.checkpoint.header import (
+    HOLDS_MUONS_STATE,
+    KEY,
+    CheckpointError,
+    host_settings,
+    nothing_to_switch_from,
+)
 from mindspeed_muon.notices import notify
 
+_READERS = ("sharded_state_dict", "load_parameter_state", "load_state_dict")
 
-class _Adam:
-    """The host's optimizer, which takes nothing from a checkpoint once that has turned out to be Muon's."""
 
-    def __init__(self, optimizer: Any, switches: bool) -> None:
-        self._optimizer, self.switches, self.has_state, self.is_muons = optimizer, switches, False, False
+class _Load:
+    """One load into the host's optimizer. Only the host knows whether it will read the state, so its calls tell us."""
 
-    def __getattr__(self, name: str) -> Any:
-        if self.is_muons and name in ("sharded_state_dict", "load_parameter_state"):
-            return lambda *_, **__: {}
-        return self._start_afresh if self.is_muons and name == "load_state_dict" else getattr(self._optimizer, name)
+    def __init__(self, optimizer: Any, options: Any) -> None:
+        self._optimizer, self._options, self._before = optimizer, options, dict(vars(optimizer))
+        self.switches, self.has_read_state = getattr(options, "muon_to_adam", False), False
+        self._has_found_state = False
+
+    def found(self, path: object, checkpoint: dict[str, Any]) -> None:
+        if self._has_found_state or (state := checkpoint.get("optimizer")) is None:
+            return
+        self._has_found_state, self._path = True, path
+        if isinstance(state, dict) and KEY in state:
+            self._saved = host_settings(checkpoint.get("args")) | state[KEY]["settings"]
+            readers = self._read_nothing, self._read_nothing, self._start_afresh
+            vars(self._optimizer).update(zip(_READERS, readers, strict=True))
+        elif self.switches:
+            self._optimizer.load_state_dict = self._read_adams
+
+    def end(self) -> None:
+        for name in _READERS:
+            vars(self._optimizer).pop(name, None)
+        vars(self._optimizer).update({name: self._before[name] for name in _READERS if name in self._before})
+
+    def _read_nothing(self, *_: object, **__: object) -> dict[str, Any]:
+        if not self.switches:
+            raise CheckpointError(f"{self._path} {HOLDS_MUONS_STATE}")
+        require_typed_for_adam(self._options, self._saved)
+        return {}
 
     def _start_afresh(self, _: object) -> None:
+        self._read_nothing()
         self._optimizer.reload_model_params()
+        self.has_read_state = True
         notify("Adam goes on from Muon's checkpoint, with its schedule and fresh moments")
 
+    def _read_adams(self, state: object) -> None:
+        self.end()
+        self._optimizer.load_state_dict(state)
+        self.has_read_state = True
 
-_loading: ContextVar[_Adam | None] = ContextVar("loading", default=None)
+
+_under_way: ContextVar[_Load | None] = ContextVar("load", default=None)
 
 
 def load_checkpoint_wrapper(host_load: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(host_load)
     def load_checkpoint(model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if optimizer is None or _loading.get() is not None:
+        if optimizer is None or _under_way.get() is not None:
             return host_load(model, optimizer, *args, **kwargs)
         options = importlib.import_module("megatron.training").get_args()
-        token = _loading.set(adam := _Adam(optimizer, getattr(options, "muon_to_adam", False)))
+        token = _under_way.set(load := _Load(optimizer, options))
         try:
-            result = host_load(model, adam if adam.switches else optimizer, *args, **kwargs)
+            result = host_load(model, optimizer, *args, **kwargs)
         finally:
-            _loading.reset(token)
-        if adam.switches and not adam.has_state:
+            _under_way.reset(token)
+            load.end()
+        if load.switches and not load.has_read_state:
             raise CheckpointError(nothing_to_switch_from("--muon-to-adam", options.load))
         return result
 
@@ -53,12 +88,9 @@ def load_base_checkpoint_wrapper(host_read: Callable[..., Any]) -> Callable[...,
 
     @wraps(host_read)
     def load_base_checkpoint(*args: Any, **kwargs: Any) -> Any:
-        result = checkpoint, path, is_release, *_ = host_read(*args, **kwargs)
-        if (adam := _loading.get()) and isinstance(checkpoint, dict) and not adam.has_state and not is_release:
-            state = checkpoint.get("optimizer")
-            adam.has_state, adam.is_muons = state is not None, isinstance(state, dict) and KEY in state
-            if adam.is_muons and not adam.switches and hosts.current().loads_optimizer():
-                raise CheckpointError(f"{path} {HOLDS_MUONS_STATE}")
+        result = checkpoint, path, *_ = host_read(*args, **kwargs)
+        if (load := _under_way.get()) and isinstance(checkpoint, dict):
+            load.found(path, checkpoint)
         return result
 
     return load_base_checkpoint

@@ -1,5 +1,6 @@
 """Saving and resuming through MindSpeed-LLM's own save, and going from and to Hugging Face's format."""
 
+import re
 import shutil
 
 import pytest
@@ -222,7 +223,8 @@ def test_lora_starts_from_hugging_face_weights_and_resumes_from_its_adapters_alo
     resuming = flags.replace("--finetune --no-load-optim --no-load-rng", f"--lora-load {tmp_path}/adapters")
     assert train(2, f"{resuming} --save {tmp_path}/resumed").losses == first.losses[2:]
     assert_same_weights(saved_weights(tmp_path / "resumed"), whole)
-    assert f"{tmp_path}/adapters has Muon's state, which --no-load" in train(2, f"{resuming} --no-load-optim").text
+    discarded = train(2, f"{resuming} --no-load-optim").text
+    assert re.search(f"{tmp_path}/adapters/.* has Muon's state, which --no-load", discarded)
     next((tmp_path / "adapters").glob("*/*/muon_rank_00001.pt")).unlink()
     refused = launch(2, resuming)
     assert refused.status != 0 and not refused.losses and "muon_rank_00001.pt is missing" in refused.text

@@ -96,7 +96,7 @@ def test_the_readmes_run_is_killed_and_resumes_exactly_without_its_flags(run, tm
     monkeypatch.setenv("PYTHONWARNINGS", "ignore")
     (readme,) = re.findall(r'MUON_FLAGS="(.*)"', (ROOT / "README.md").read_text())
     model = f"{SWITCHING} --tensor-model-parallel-size 2 --swiglu --save {tmp_path}/runs --save-interval 3"
-    killed = run(f"{model} {readme}", after=KILL)
+    killed = run(f"{model} {readme} --decoupled-lr 1e-2", after=KILL)
     assert killed.status != 0 and len(killed.losses) == 6, killed.text[-4000:]
     resumed = run(f"{model} --load {tmp_path}/runs --optimizer muon --use-distributed-optimizer")
     assert resumed.status == 0 and "from the checkpoint: --muon-variant normuon" in resumed.text, resumed.text[-4000:]
@@ -122,6 +122,17 @@ def test_a_run_goes_on_when_its_tracker_is_pointed_at_an_older_checkpoint(run, t
     log = run(flags, ranks=2, after=POINT_BACK.format(tmp_path / "runs"))
     assert log.status == 0, log.text[-4000:]
     assert (tmp_path / "runs/latest_checkpointed_iteration.txt").read_text() == "3"
+
+
+UPLOAD_HOOK = """
+from megatron.training import checkpointing, training
+training.save_checkpoint = lambda *args, **kwargs: checkpointing.save_checkpoint(*args, **kwargs)
+"""
+
+
+def test_a_save_that_goes_through_a_users_function_is_whole(run, tmp_path):
+    log = run(f"{PRETRAINED['ep']} --ckpt-format torch --save {tmp_path}/runs --save-interval 5", after=UPLOAD_HOOK)
+    assert log.status == 0 and len(list(tmp_path.glob("runs/*/*/muon_rank_*"))) == 2, log.text[-2000:]
 
 
 CANNOT_BE_SAVED = """
@@ -289,6 +300,14 @@ def test_with_every_matrix_excluded_a_run_from_adam_is_adams_own(run, tmp_path, 
     ours = run(f"{flags} --load {tmp_path}/adam --optimizer muon --muon-from-adam --muon-exclude *")
     assert_ends_as(ours, {name: adam.values(name) for name in ("lm loss", "grad norm", "params norm")}, 1.1e-3)
     assert ours.values("learning rate") == adam.values("learning rate")[3:]
+
+
+def test_adam_fine_tunes_from_a_muon_checkpoint_and_a_switch_needs_a_resume(run, tmp_path):
+    flags = re.sub(r"--optimizer muon.*", "--tensor-model-parallel-size 2 --bf16", PRETRAINED["tp"])
+    flags += f" --load {tmp_path}/empty --pretrained-checkpoint {RELEASED}/v1/pretrain_gpt/tp-torch_dist"
+    assert len(run(flags).losses) == 5
+    refused = run(f"{flags} --muon-to-adam")
+    assert not refused.losses and "empty has no checkpoint" in refused.text, refused.text[-2000:]
 
 
 def test_a_switch_from_adam_with_a_mistyped_load_is_refused(run, tmp_path):

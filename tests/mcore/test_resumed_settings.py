@@ -28,6 +28,7 @@ RECIPES = {
     "rules": """--muon-variant adamuon --muon-beta2 0.9 --muon-split-per-head --muon-scalar-optimizer lion
         --lion-beta1 0.8 --lion-beta2 0.9""",
     "clip": "--qk-clip --qk-clip-threshold 0.01 --qk-clip-alpha 0.3 --qk-clip-interval 2 --adam-beta2 0.9",
+    "the host's": "--decoupled-lr 0.03 --clip-grad 0.3",
 }
 PROJECTION = "decoder.layers.self_attention.linear_proj.weight"
 
@@ -130,11 +131,25 @@ def test_how_the_state_is_stored_is_not_inherited(ranks, saved):
         ),
         (
             "--muon-match-adamw-rms",
-            "--muon-extra-scale-factor 0.3",
+            "--muon-extra-scale-factor 0.3 --muon-no-match-adamw-rms",
             [
                 "this resume changes the update rule: --muon-extra-scale-factor 0.3 in place of "
                 "--muon-extra-scale-factor 1.0; --muon-no-match-adamw-rms in place of --muon-match-adamw-rms"
             ],
+        ),
+        (
+            README,
+            "--muon-beta2 0.99",
+            [
+                "from the checkpoint: --muon-variant normuon --muon-nesterov --muon-match-adamw-rms "
+                "--muon-tp-mode duplicated",
+                "this resume changes the update rule: --muon-beta2 0.99 in place of --muon-beta2 0.95",
+            ],
+        ),
+        (
+            "--decoupled-lr 0.03",
+            "--decoupled-lr default",
+            ["this resume changes the update rule: --decoupled-lr default in place of --decoupled-lr 0.03"],
         ),
         (tp(2), tp(2, "distributed"), []),
         ("", "--tensor-model-parallel-size 2", ["from the checkpoint: --muon-tp-mode duplicated"]),
@@ -151,6 +166,34 @@ def test_how_the_state_is_stored_is_not_inherited(ranks, saved):
 def test_one_rank_prints_what_is_inherited_and_what_is_changed(ranks, saved, written, typed, lines):
     printed = printed_by_a_load(ranks, f"{saved(written)[0]} {typed}")
     assert printed.splitlines() == [f"mindspeed_muon: {line}" for line in lines]
+
+
+def _refusal(flags):
+    with pytest.raises((CheckpointError, ValueError)) as error:
+        checkpoints.load(runs.make_trainer(flags))
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("written", "typed", "named"),
+    [
+        (README, "--muon-extra-scale-factor 0.5", "--muon-no-match-adamw-rms"),
+        ("", "--qk-clip-threshold 50", "--qk-clip-threshold has no effect without --qk-clip"),
+        (RECIPES["clip"], "--optimizer adam --muon-to-adam", "the run had --adam-beta2 0.9, which Adam does not take"),
+    ],
+)
+def test_what_cannot_stand_beside_the_saved_settings_is_refused(ranks, saved, written, typed, named):
+    assert all(named in message for message in ranks(2, _refusal, f"{saved(written)[0]} {typed}"))
+
+
+def _first_step(flags):
+    with pytest.raises(ValueError, match="--muon-beta2 has no effect without --muon-variant"):
+        runs.make_trainer(flags).step()
+    return True
+
+
+def test_a_flag_that_waits_for_a_checkpoint_is_refused_if_there_is_none(ranks, tmp_path):
+    assert all(ranks(2, _first_step, f"--muon-beta2 0.99 --load {tmp_path} --save {tmp_path}"))
 
 
 @pytest.mark.parametrize("form", FORMATS)

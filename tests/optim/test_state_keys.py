@@ -147,3 +147,13 @@ def _edited_after_consolidating():
 
 def test_a_consolidated_state_that_has_gone_stale_is_refused(ranks):
     ranks(2, _edited_after_consolidating)
+
+
+@pytest.mark.parametrize(("writer", "cause"), [("AdamW", "another optimizer's"), ("by index", "the same names")])
+def test_a_checkpoint_with_none_of_this_state_is_refused_with_the_cause(tmp_path, writer, cause):
+    model, optimizer = _set_up("MuonAdamW", torch.float32)
+    saving = torch.optim.AdamW(model.parameters()) if writer == "AdamW" else optimizer
+    _train(model, saving, uses_all=True)
+    dcp.save({"optimizer": saving.state_dict()}, checkpoint_id=tmp_path)
+    with pytest.raises(dcp.CheckpointException, match=cause):
+        dcp.load({"optimizer": get_state_dict(*_set_up("MuonAdamW", torch.float32))[1]}, checkpoint_id=tmp_path)

@@ -14,6 +14,7 @@ from mindspeed_muon import hosts
 from mindspeed_muon.cli.train.model import model_states
 from mindspeed_muon.cli.train.trainer import Trainer
 from mindspeed_muon.core.agreement import failing_together, gather
+from mindspeed_muon.hosts.settings import require_typed_for_adam
 from mindspeed_muon.mcore.checkpoint import directory
 from mindspeed_muon.mcore.checkpoint.data_files import is_sharded
 from mindspeed_muon.mcore.checkpoint.header import (
@@ -118,6 +119,8 @@ def _check_contents(state: Any, path: Path, trainer: Trainer, resume: bool) -> N
     takes_muons = isinstance(trainer.optimizer, MuonOptimizer) or trainer.args.muon_to_adam
     if resume and not takes_muons and KEY in state["optimizer"]:
         raise CheckpointError(f"{path} {HOLDS_MUONS_STATE}")
+    if resume and trainer.args.muon_to_adam and KEY in state["optimizer"]:
+        require_typed_for_adam(trainer.args, state["optimizer"][KEY]["settings"])
 
 
 def _load_models(trainer: Trainer, state: dict[str, Any], path: Path) -> None:

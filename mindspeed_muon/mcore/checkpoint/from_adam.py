@@ -15,7 +15,7 @@ from mindspeed_muon.core.rules.adamuon import SECOND_MOMENT
 from mindspeed_muon.core.rules.adamw import EXP_AVG, EXP_AVG_SQ
 from mindspeed_muon.core.rules.muon import MOMENTUM
 from mindspeed_muon.core.state import MASTER
-from mindspeed_muon.mcore.checkpoint.header import KEY, START_AFRESH, CheckpointError, adam_settings, make_header
+from mindspeed_muon.mcore.checkpoint.header import KEY, START_AFRESH, CheckpointError, host_settings, make_header
 from mindspeed_muon.mcore.checkpoint.saved_shards import SavedShard
 from mindspeed_muon.mcore.optimizer import MuonOptimizer
 from mindspeed_muon.notices import notify
@@ -71,7 +71,7 @@ class BorrowedAdam:
                     SavedShard(shape=shape, start=start, stop=stop, steps=steps, tensors=tensors)
                 ]
         header = {**make_header(owned), "steps": self._iteration}
-        header["settings"] |= adam_settings(self._args)
+        header["settings"] |= host_settings(self._args)
         self._optimizer.load_state_dict({KEY: header, "parameters": parameters})
 
     def release(self) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mindspeed_muon.config import ADAM_DEFAULTS, UPDATE_SETTINGS
+from mindspeed_muon.config import HOST_DEFAULTS, UPDATE_SETTINGS
 from mindspeed_muon.mcore.shards import RankState
 
 KEY = "mindspeed_muon"
@@ -23,14 +23,15 @@ def nothing_to_switch_from(flag: str, root: object) -> str:
     return f"{flag}: --load {root} has no checkpoint with an optimizer's state; correct the path, or remove the flag"
 
 
-def adam_settings(source: object) -> dict[str, float]:
+def host_settings(source: object) -> dict[str, float | None]:
     """From the host's arguments or its config, as far as that has them."""
-    return {name: float(getattr(source, name)) for name in ADAM_DEFAULTS if hasattr(source, name)}
+    values = {name: getattr(source, name) for name in HOST_DEFAULTS if hasattr(source, name)}
+    return {name: None if value is None else float(value) for name, value in values.items()}
 
 
 def settings_of(owned: RankState) -> dict[str, Any]:
     sizes = {"tp_size": owned.topology.tp.size(), "expert_tp_size": owned.topology.expert_tp.size()}
-    return {name: getattr(owned.config, name) for name in UPDATE_SETTINGS} | owned.adam | sizes
+    return {name: getattr(owned.config, name) for name in UPDATE_SETTINGS} | owned.host_settings | sizes
 
 
 def make_header(owned: RankState) -> dict[str, Any]:

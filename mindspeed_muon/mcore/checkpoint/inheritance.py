@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from mindspeed_muon.config import (
     ADAM_DEFAULTS,
     ADAMW_RMS,
+    HOST_DEFAULTS,
     UPDATE_SETTINGS,
     MuonConfig,
     adjusted,
@@ -33,24 +34,36 @@ def inherit(optimizer: "MuonOptimizer", header: Mapping[str, Any]) -> None:
     """On all ranks, before the state is read: build the optimizer again if the checkpoint's settings differ."""
     owned, saved = optimizer.owned, _saved_settings(header)
     values = _inherited_values(owned, saved)
-    uses_adam = values["scalar_optimizer"] == "adam"
-    adam = {name: saved[name] for name in optimizer.untyped_adam_settings if name in saved and uses_adam}
-    words = [as_typed(name, (values | adam)[name]) for name in _differing(values | adam, settings_of(owned))]
+    unused = ADAM_DEFAULTS if values["scalar_optimizer"] == "lion" else ()
+    of_host = {name: saved[name] for name in optimizer.untyped_host_settings if name in saved and name not in unused}
+    changed = _differing(values | of_host, settings_of(owned))
     kept_rules = owned.kept_rules | header.get("kept_rules", {})
-    if not words and kept_rules == owned.kept_rules:
+    if not changed and kept_rules == owned.kept_rules:
         return
-    host_settings: Any = vars(optimizer.config)
-    host_settings.update(adam)
+    inherited = {name: (values | of_host)[name] for name in changed if name not in owned.config.given}
+    words = " ".join(as_typed(name, value) for name, value in inherited.items())
+    _set_on_host(optimizer, of_host)
     try:
         optimizer.rebuild(adjusted(owned.config, **values), kept_rules)
     except ValueError as error:
-        host_settings.update(owned.adam)
+        _set_on_host(optimizer, owned.host_settings)
+        if not words:
+            raise
+        undoing = " ".join(as_typed(name, (_DEFAULTS | HOST_DEFAULTS)[name]) for name in inherited)
         raise CheckpointError(
-            f"the checkpoint was saved with {' '.join(words)}, which a resume keeps unless it is given other values, "
-            f"such as a flag's --muon-no- or --no- form. Here: {error}"
+            f"the checkpoint was saved with {words}, which a resume keeps unless you type otherwise ({undoing}). "
+            f"Here: {error}"
         ) from error
     if words:
-        notify(f"from the checkpoint: {' '.join(words)}")
+        notify(f"from the checkpoint: {words}")
+
+
+def _set_on_host(optimizer: "MuonOptimizer", values: Mapping[str, Any]) -> None:
+    """In its arguments too: it logs by them, and saves them."""
+    for holder in (optimizer.config, optimizer.command_line):
+        for name, value in values.items():
+            if hasattr(holder, name):
+                setattr(holder, name, value)
 
 
 def keep_saved_rules(optimizer: "MuonOptimizer", header: Mapping[str, Any], parameters: Mapping[str, Any]) -> None:
@@ -94,22 +107,20 @@ def _saved_settings(header: Mapping[str, Any]) -> dict[str, Any]:
 
 def _inherited_values(owned: RankState, saved: Mapping[str, Any]) -> dict[str, Any]:
     own = owned.config
-    given = {name: getattr(own, name) for name in UPDATE_SETTINGS if name in own.given}
+    given = {name: getattr(own, name) for name in UPDATE_SETTINGS if name in own.given} | dict(own.awaiting_load)
     values = {name: saved[name] for name in UPDATE_SETTINGS} | given
     if values["coefficient_type"] != saved["coefficient_type"] and "num_ns_steps" not in given:
         values["num_ns_steps"] = usual_steps(values["coefficient_type"])
     if "tp_mode" not in given and _shards(saved) == (1, 1) != _shards(settings_of(owned) | values):
         values["tp_mode"] = "duplicated"  # `blockwise` was saved without TP, where it took whole matrices
-    for name, cause, _ in list(conflicts(vars(own) | values)):
+    for name, _, _ in list(conflicts(vars(own) | values)):
         if name not in given:
             values[name] = _DEFAULTS[name]
-        elif cause == "match_adamw_rms":  # a scale that is given takes the place of the saved one
-            values[cause] = False
     return values
 
 
 def _differing(some: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
-    return [name for name in (*UPDATE_SETTINGS, *ADAM_DEFAULTS) if name in some and some[name] != current[name]]
+    return [name for name in (*UPDATE_SETTINGS, *HOST_DEFAULTS) if name in some and some[name] != current[name]]
 
 
 def _shards(settings: Mapping[str, Any]) -> tuple[int, int]:

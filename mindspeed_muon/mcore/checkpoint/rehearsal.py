@@ -12,8 +12,8 @@ from mindspeed_muon.mcore.checkpoint.model_entries import ModelEntries
 from mindspeed_muon.mcore.shards import RankState
 
 
-def rehearse_sharded_save(owned: RankState, chunks: Sequence[Any], with_optimizer: bool) -> None:
-    """On all ranks."""
+def rehearse_sharded_save(owned: RankState, chunks: Sequence[Any], with_optimizer: bool, validates: bool) -> None:
+    """On all ranks. `validates` is whether the host will check that the shards cover each tensor once."""
     try:
         with failing_together(CheckpointError):
             models = [_unwrapped(chunk) for chunk in chunks]
@@ -26,7 +26,7 @@ def rehearse_sharded_save(owned: RankState, chunks: Sequence[Any], with_optimize
                     if not entries.of(parameter.tensor):
                         raise CheckpointError(f"{parameter.record.name} is missing from its sharded state dict")
         with failing_together(CheckpointError):
-            save_preprocess(states, validate_access_integrity=True)
+            save_preprocess(states, validate_access_integrity=validates)
     except CheckpointError as error:
         cause = str(error).partition("\\n")[0][:400]  # Megatron goes on to print every shard
         raise CheckpointError(

@@ -14,7 +14,7 @@ from mindspeed_muon.core.agreement import failing_together
 from mindspeed_muon.mcore.checkpoint import directory, disks, inheritance, rank_files, sharded
 from mindspeed_muon.mcore.checkpoint.data_files import DataFiles, find_unreadable
 from mindspeed_muon.mcore.checkpoint.from_adam import BorrowedAdam
-from mindspeed_muon.mcore.checkpoint.header import KEY, CheckpointError, adam_settings, read_header
+from mindspeed_muon.mcore.checkpoint.header import KEY, CheckpointError, host_settings, read_header
 from mindspeed_muon.mcore.optimizer import MuonOptimizer
 
 ModelFile = Callable[[Path], Path]  # from a checkpoint's directory to this rank's file in the `torch` format
@@ -64,7 +64,7 @@ class Loading(_Proxy):
 
     def found(self, path: Path, checkpoint: dict[str, Any]) -> None:
         """`path` is this rank's model file (`torch`), or the directory (`torch_dist`) with its common state."""
-        self._path, self._checkpoint, state = path, checkpoint, checkpoint.get("optimizer")
+        self.path, self._checkpoint, state = path, checkpoint, checkpoint.get("optimizer")
         is_ours = self.left_state_unread = isinstance(state, dict) and KEY in state
         self._other = None if is_ours else self.owned.host.other_muon(checkpoint)
         rank_files.require_one_save(path, state)
@@ -97,7 +97,7 @@ class Loading(_Proxy):
             return self._optimizer.request_saved(sharded.entries_of(self.owned, model_state), header, stored)
         except sharded.MissingState as error:
             cause = self._other.refusal(str(error)) if self._other else error
-            raise CheckpointError(f"{self._path}: {cause}") from None
+            raise CheckpointError(f"{self.path}: {cause}") from None
 
     def load_state_dict(self, state: Any) -> None:
         self.left_state_unread, self.has_loaded_state = False, True
@@ -112,7 +112,7 @@ class Loading(_Proxy):
             files = ", ".join(self._files.holding(error.key))
             raise CheckpointError(f"{error}, so one of these files is damaged or foreign: {files}") from None
         except CheckpointError as error:
-            raise CheckpointError(f"{self._path}: {error}") from error
+            raise CheckpointError(f"{self.path}: {error}") from error
 
     def _read_torch_format(self) -> dict[str, Any]:
         with failing_together(CheckpointError):
@@ -120,13 +120,13 @@ class Loading(_Proxy):
         inheritance.inherit(self._optimizer, header)  # first, since the settings decide what this rank holds
         with failing_together(CheckpointError):
             if self._other:
-                return self._other.by_name(self.owned, self._path)
-            return rank_files.read(self.owned, self._path, header)
+                return self._other.by_name(self.owned, self.path)
+            return rank_files.read(self.owned, self.path, header)
 
     def _own_header(self) -> dict[str, Any]:
-        """Before version 3, only the host's arguments beside it have the settings of the scalar rule."""
-        header = read_header(self._checkpoint.get("optimizer"), str(self._path))
-        return {**header, "settings": adam_settings(self._checkpoint.get("args")) | header["settings"]}
+        """Before version 3, only the host's arguments beside it have the host's settings."""
+        header = read_header(self._checkpoint.get("optimizer"), str(self.path))
+        return {**header, "settings": host_settings(self._checkpoint.get("args")) | header["settings"]}
 
 
 @contextmanager
