@@ -95,10 +95,9 @@ def _default_of(source: object, name: str) -> Any:
 def require_agreement(muon: MuonConfig, config: object) -> None:
     """A setting that was made on the host's config must not lose to a MuonConfig without a word."""
     for name, value in settings_in(config):
-        if value != _default_of(config, name) and name != "layer_wise" and value != getattr(muon, name):
-            raise ValueError(
-                f"{name} is {value!r} in the OptimizerConfig and {getattr(muon, name)!r} in the MuonConfig"
-            )
+        ours = muon.awaiting_load.get(name, getattr(muon, name))
+        if value != _default_of(config, name) and name != "layer_wise" and value != ours:
+            raise ValueError(f"{name} is {value!r} in the OptimizerConfig and {ours!r} in the MuonConfig")
 
 
 def settings_in(source: object) -> Iterator[tuple[str, Any]]:

@@ -183,7 +183,8 @@ def _refusal(flags):
     ],
 )
 def test_what_cannot_stand_beside_the_saved_settings_is_refused(ranks, saved, written, typed, named):
-    assert all(named in message for message in ranks(2, _refusal, f"{saved(written)[0]} {typed}"))
+    flags = f"{saved(written)[0].replace(LAYER_WISE, '')} {typed}"  # `train` keeps no state of the distributed Adam
+    assert all(named in message for message in ranks(2, _refusal, flags))
 
 
 def _first_step(flags):
