@@ -79,7 +79,7 @@ def test_without_a_script_the_tp_mode_is_the_one_that_the_hosts_script_gets(host
 
 @pytest.mark.parametrize("host", HOSTS[:1])
 def test_the_first_line_names_what_the_plan_did_not_open(host, tmp_path):
-    absent = f"--tokenizer-type GPT2BPETokenizer --vocab-file {tmp_path}/a --merge-file {tmp_path}/b --load {tmp_path}"
+    absent = f"--tokenizer-type SentencePieceTokenizer --tokenizer-model {tmp_path}/absent --load {tmp_path}"
     model = planned([script_of(host), *f"{TINY} {absent} --world-size 1".split()], paths=[host])["model"]
     assert "a vocabulary of 4,096 from the flags" in model and "none from the checkpoint" in model
 
