@@ -1,6 +1,8 @@
 """The updates of MindSpeed-LLM's models, against an SVD of each matrix as the forward pass reads it."""
 
+import math
 from fnmatch import fnmatchcase
+from functools import partial
 
 import pytest
 import torch
@@ -58,6 +60,8 @@ Q_AND_KV = {"*.linear_qkv.weight": rows(96, 28)}
 def assert_updates(steps, cuts):
     """`cuts` gives the matrices of the weights that are not one. Each must be met."""
     met, errors = set(), {}
+    floors = [1e-7 * math.hypot(*(gradient.norm() for _, gradient, _ in step.values())) for step in steps]
+    muon = partial(formulas.muon, floors=floors)
     for name, (first, _, _) in steps[0].items():
         if first.ndim == 2:
             pattern = next((pattern for pattern in cuts | TABLES if fnmatchcase(name, pattern)), None)
@@ -65,7 +69,7 @@ def assert_updates(steps, cuts):
             met.add(pattern)
             tensors = [first, steps[-1][name][2], *(step[name][1] for step in steps)]
             for before, after, *gradients in zip(*map(cut or (lambda weight: [weight]), tensors), strict=True):
-                expected = (formulas.muon if cut else formulas.adamw)(before, gradients, LR) - before
+                expected = (muon if cut else formulas.adamw)(before, gradients, LR) - before
                 error = formulas.error(after.double() - before, expected) if expected.any() else (after != before).sum()
                 errors[name] = max(errors.get(name, 0), error)
     assert cuts.keys() <= met

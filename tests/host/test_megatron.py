@@ -46,8 +46,9 @@ def test_another_optimizer_runs_bit_for_bit_as_without_the_plugin():
     # One string, or the two ranks' words could interleave.
     report = "print('mcore ' + str('mindspeed_muon.mcore' in sys.modules))"
     unpatched = OURS + f"import sys, atexit; atexit.register(lambda: {report})"
-    log = pretrain(2, OVERLAP, unpatched)
-    assert_same_run(log, pretrain(2, OVERLAP, set_up=""), exact=True)
+    by_default, log = (pretrain(2, f"{OVERLAP} {typed}", unpatched) for typed in ("", "--optimizer adam"))
+    for each in (by_default, log):
+        assert_same_run(each, pretrain(2, OVERLAP, set_up=""), exact=True)
     assert log.text.count("mcore False") == 2
 
 

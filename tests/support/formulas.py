@@ -56,14 +56,25 @@ def scale(mode, outputs, inputs):
 
 
 def muon(
-    weight, gradients, lr, wd=0, momentum=0.95, nesterov=False, mode="spectral", extra=1, table="quintic", steps=5
+    weight,
+    gradients,
+    lr,
+    wd=0,
+    momentum=0.95,
+    nesterov=False,
+    mode="spectral",
+    extra=1,
+    table="quintic",
+    steps=5,
+    floors=None,
 ):
-    """The last two axes are [outputs, inputs]."""
+    """The last two axes are [outputs, inputs]. `floors` has the least norm that each step divides by."""
     weight, average = weight.double(), 0
-    for gradient in gradients:
+    for step, gradient in enumerate(gradients):
         average = momentum * average + (1 - momentum) * gradient.double()
         direction = (1 - momentum) * gradient.double() + momentum * average if nesterov else average
-        update = extra * scale(mode, *weight.shape[-2:]) * orthogonalize(direction, table, steps)
+        norm = direction.norm(dim=(-2, -1))[..., None].clamp(min=floors[step]) if floors else None
+        update = extra * scale(mode, *weight.shape[-2:]) * orthogonalize(direction, table, steps, norm)
         weight = (1 - lr * wd) * weight - lr * update
     return weight
 
