@@ -87,7 +87,7 @@ def rehearse_save(optimizer: MuonOptimizer) -> None:
 
 def _is_unwrapped(save: Any) -> bool:
     """Whether it is a host's own save. A function of the user's may yet call ours; if not, the save itself stops."""
-    return getattr(save, "__module__", "").endswith(".checkpointing") and not hasattr(save, _IS_OURS)
+    return str(getattr(save, "__module__", "")).endswith(".checkpointing") and not hasattr(save, _IS_OURS)
 
 
 def generate_state_dict_wrapper(host_generate: Callable[..., Any]) -> Callable[..., Any]:
