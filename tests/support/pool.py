@@ -13,16 +13,20 @@ import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import torch
 import torch.distributed as dist
 
+from mindspeed_muon.core.device import traits
 from mindspeed_muon.gloo import let_gloo_settle
 
 ROOT = Path(__file__).parents[2]
 TIME_LIMIT = 120
-DEVICE = os.environ.get("TEST_DEVICE", "cpu")  # with "cuda", all ranks share the first GPU, over NCCL
+# With "cuda", all ranks share the first GPU, over NCCL. "strict-cuda" and "strict-npu" are simulated.
+TEST_DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+DEVICE, IS_STRICT = TEST_DEVICE.removeprefix("strict-"), TEST_DEVICE.startswith("strict-")
 
 
 class RankFailure(AssertionError):
@@ -30,21 +34,24 @@ class RankFailure(AssertionError):
 
 
 class Pool:
-    def __init__(self, size):
+    def __init__(self, size, device=TEST_DEVICE):
         os.environ.update(GLOO_SOCKET_IFNAME="lo", CUDA_DEVICE_MAX_CONNECTIONS="1")
         paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
         os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, [str(ROOT), *paths])))
-        context = multiprocessing.get_context("forkserver")
+        context = multiprocessing.get_context("forkserver" if device == TEST_DEVICE else "spawn")
         context.set_forkserver_preload(["tests.support.warm"])
         self._folder = tempfile.TemporaryDirectory()
-        self._pipes, self._processes = [], []
-        for rank in range(size):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, size, self._folder.name, theirs))
-            process.start()
-            theirs.close()
-            self._pipes.append(ours)
-            self._processes.append(process)
+        self._pipes, theirs = zip(*(context.Pipe() for _ in range(size)), strict=True)
+        ranks = [(rank, size, self._folder.name, pipe) for rank, pipe in enumerate(theirs)]
+        if device == TEST_DEVICE:
+            self._processes = [context.Process(target=_serve, args=each) for each in ranks]
+        else:  # there is only one fork server, and torch is changed in it for good
+            self._processes = [context.Process(target=_fork_ranks, args=(ranks,))]
+        with patch.dict(os.environ, TEST_DEVICE=device):
+            for process in self._processes:
+                process.start()
+        for pipe in theirs:
+            pipe.close()
 
     def run(self, function, args, kwargs):
         """Each rank's result. The pool is of no use after a RankFailure."""
@@ -71,7 +78,8 @@ class Pool:
 
     def is_worn(self):
         """Some groups outlive their world, and each has a thread that polls, so old ranks get slow."""
-        return psutil.Process(self._processes[0].pid).num_threads() > 120
+        first = psutil.Process(self._processes[0].pid)
+        return max(process.num_threads() for process in (first, *first.children())) > 120
 
     def close(self):
         for process in self._processes:
@@ -95,16 +103,30 @@ def reconnect():
         gc.collect()
     _connection["worlds"] += 1
     store = Path(_connection["folder"], str(_connection["worlds"])).as_uri()
-    backend, limit = "nccl" if DEVICE == "cuda" else "gloo", timedelta(seconds=TIME_LIMIT)
+    backend, limit = traits(DEVICE).backend, timedelta(seconds=TIME_LIMIT)
     dist.init_process_group(backend, store, limit, _connection["size"], _connection["rank"])
 
 
-def _serve(rank, size, folder, pipe):
+def _fork_ranks(ranks):
+    """They stay in this process's group, and it ends with the first of them."""
+    os.setpgrp()
+    importlib.import_module("tests.support.warm")
+    for each in ranks:
+        if not os.fork():
+            try:
+                _serve(*each, own_group=False)
+            finally:
+                os._exit(1)
+    os.wait()
+
+
+def _serve(rank, size, folder, pipe, own_group=True):
     importlib.import_module("tests.support.warm").import_hosts()
     gc.freeze()  # collections then skip all that was imported
-    os.setpgrp()  # so that the writers that Megatron forks end with their rank
+    if own_group:
+        os.setpgrp()  # so that the writers that Megatron forks end with their rank
     torch.set_num_threads(1)
-    if DEVICE == "cuda":
+    if TEST_DEVICE == "cuda":
         # NCCL refuses two ranks on one GPU of one host, so each rank gives a host name of its own.
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
         torch.cuda.set_device(0)
@@ -118,6 +140,8 @@ def _serve(rank, size, folder, pipe):
         try:
             function, args, kwargs = pickle.loads(task)
             answer = pickle.dumps((None, function(*args, **kwargs)))
+            if IS_STRICT and (faults := importlib.import_module("tests.support.strict").take_faults()):
+                raise AssertionError("\n".join(faults[:8]))
         except BaseException:
             answer = pickle.dumps((traceback.format_exc(), None))
         pipe.send_bytes(answer)

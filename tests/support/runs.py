@@ -17,8 +17,7 @@ LR, WD = 0.01, 0.1
 BASE = f"""--num-layers 2 --hidden-size 32 --ffn-hidden-size 48 --num-attention-heads 8 --group-query-attention
     --num-query-groups 4 --seq-length 16 --micro-batch-size 2 --global-batch-size 8 --train-iters 100 --eval-iters 1
     --lr {LR} --lr-decay-style constant --weight-decay {WD}"""
-if pool.DEVICE != "cpu":
-    BASE += " --muon-fp32-matmul-prec highest"  # as on a CPU, for which the tolerances are set
+IN_16_BITS = "--muon-fp32-matmul-prec medium"  # what users get on an accelerator
 LAYER_WISE = "--use-distributed-optimizer"
 OVERLAP = f"{LAYER_WISE} --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 2000"
 FORMATS = ["torch", "torch_dist"]
@@ -85,6 +84,8 @@ def initial_weight(key, shape):
 
 def make_models(flags="", cp=1, config=None, prepare=None, edit=None, vocabulary=VOCABULARY, **layout):
     """`edit` may change a chunk before it gets its weights, and `prepare` after."""
+    if pool.DEVICE != "cpu" and "--optimizer adam" not in flags:
+        flags = f"--muon-fp32-matmul-prec highest {flags}"  # as on a CPU, for which most tolerances are set
     args = arguments.parse(f"{BASE} {flags}", dist.get_world_size())
     switch_on(args)
     # Attention across CP ranks needs Transformer Engine. Here they take separate samples, over the real CP groups.
@@ -144,7 +145,7 @@ def snapshot(trainer):
         parameter = owned.parameter.tensor
         for name, tensor in owned.to_save().items():
             padded = torch.full(parameter.shape, torch.nan)
-            padded.view(-1)[owned.shard.start : owned.shard.stop] = tensor.flatten()
+            padded.view(-1)[owned.shard.start : owned.shard.stop] = tensor.flatten().cpu()
             taken.setdefault(name, []).extend(whole.shards(entries[parameter], padded))
     return taken
 
