@@ -22,6 +22,7 @@ class Traits:
     panels_in_place: bool = True
     has_bf16_amax: bool = True
     rounds_once: bool = True  # whether baddbmm adds before it rounds, which the Gram form needs in 16 bits
+    casts_strided_lists: bool = True  # CANN 9.1's foreach copy between dtypes writes a strided target as one run
 
 
 TRAITS = {
@@ -29,7 +30,13 @@ TRAITS = {
     "cpu": Traits(backend="gloo", fast_16_bit=False, panel_rows=128, scratch_mb=6, panels_in_place=False),
     "cuda": Traits(backend="nccl", fast_16_bit=True, panel_rows=1024, scratch_mb=1024),
     "npu": Traits(
-        backend="hccl", fast_16_bit=True, panel_rows=1024, scratch_mb=1024, has_bf16_amax=False, rounds_once=False
+        backend="hccl",
+        fast_16_bit=True,
+        panel_rows=1024,
+        scratch_mb=1024,
+        has_bf16_amax=False,
+        rounds_once=False,
+        casts_strided_lists=False,
     ),
 }
 TRAITS["meta"] = TRAITS["cuda"]  # so that a step can be counted at full size anywhere
@@ -69,6 +76,12 @@ def require_triton(flag: str, device_type: str) -> None:
         raise ValueError(f"{flag} selects a CUDA kernel, and this is a {device_type} run; remove it")
     if not has_triton(device_type):
         raise ValueError(f"{flag} needs Triton; pip install triton, or remove it")
+
+
+def cuda_allows_tf32() -> bool:
+    """Reading `allow_tf32` raises once a program has set `fp32_precision`, which torch has from 2.9."""
+    matmul: Any = torch.backends.cuda.matmul
+    return bool(matmul.allow_tf32 if torch.__version__ < "2.9" else matmul.fp32_precision == "tf32")
 
 
 def streams(device_type: str) -> Any:

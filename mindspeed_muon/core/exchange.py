@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_muon.core.agreement import gather
+from mindspeed_muon.core.copying import copy_all
 from mindspeed_muon.core.plan.schedule import Message
 from mindspeed_muon.core.plan.slices import Piece
 from mindspeed_muon.core.plan.transfers import WORD, words
@@ -57,7 +58,7 @@ class RoundExchange:
         sends, receives = list(counts[self.rank]), [row[self.rank] for row in counts]
         outgoing = parts[0].new_empty(sum(sends))
         slots = outgoing.split(sends)
-        torch._foreach_copy_([slot.view(part.shape) for slot, part in zip(slots, parts, strict=False)], list(parts))
+        copy_all([slot.view(part.shape) for slot, part in zip(slots, parts, strict=False)], list(parts))
         incoming = outgoing.new_empty(sum(receives))
         dist.all_to_all_single(incoming, outgoing, receives, sends, group=self.group)
         return incoming.split(receives)
@@ -84,11 +85,11 @@ class Parcels:
         slots = self._values(buffer, pieces, values)
         if scaled and self.dtype.itemsize < WORD:
             scales = torch.stack(torch._foreach_norm(list(values))).clamp(min=_LEAST_NORM).div_(_PACKED_NORM)
-            torch._foreach_copy_(self._scales(buffer, pieces), scales.split(1))
+            copy_all(self._scales(buffer, pieces), scales.split(1))
             for value, factor, slot in zip(values, scales.reciprocal().split(1), slots, strict=True):
                 torch.mul(value, factor, out=slot)
         else:
-            torch._foreach_copy_(slots, list(values))
+            copy_all(slots, list(values))
 
     def take(self, buffer: Tensor, pieces: Sequence[Piece], targets: Sequence[Tensor], scaled: bool) -> None:
         values = self._values(buffer, pieces, targets)
@@ -97,7 +98,7 @@ class Parcels:
             for value, scale, target in zip(values, self._scales(buffer, pieces), targets, strict=True):
                 torch.mul(value, scale, out=target)
         else:
-            torch._foreach_copy_(list(targets), values)
+            copy_all(list(targets), values)
 
     def send(self, buffer: Tensor, to: "Parcels", its_buffer: Tensor) -> Pending:
         group = self._group

@@ -29,4 +29,6 @@ def round_with_dither(values: Tensor, step: int | Tensor) -> None:
 
     The dither depends on the step alone. So replicas, a resume and any other layout round alike.
     """
+    # CUDA's NaN has all of its low bits set, so the dither would carry into the sign and leave -0.
+    values.nan_to_num_(torch.nan, torch.inf, -torch.inf)
     values.view(torch.int32).add_((step % _LOW_BITS) * _GOLDEN_STEP % _LOW_BITS).bitwise_and_(-_LOW_BITS)

@@ -56,7 +56,7 @@ class Offload:
 
     @contextmanager
     def overlapped(self) -> Iterator[None]:
-        """Copies run on side streams until it ends. Within it, open no element twice.
+        """Copies run on side streams until it ends. Within it, open no element twice without a `fence` between.
 
         The host runs ahead of the device, so the next batch's upload is under way while this one computes.
         """
@@ -66,6 +66,10 @@ class Offload:
         finally:
             self._mark(self._download).synchronize()  # callers may read the host's memory now
             self._slots = None
+
+    def fence(self) -> None:
+        """Later uploads wait for all that is being written back. The CPU does not."""
+        self._mark(self._download).wait(self._upload)
 
     @contextmanager
     def on_device(self, parts: Sequence[Tensor], changes: bool) -> Iterator[list[Tensor]]:

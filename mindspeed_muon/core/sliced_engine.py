@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mindspeed_muon.core.copying import copy_all
 from mindspeed_muon.core.device import fp32_products
 from mindspeed_muon.core.engine import Iteration, direction, normalized, orthogonalize
 from mindspeed_muon.core.exchange import Parcels, RoundExchange
@@ -132,7 +133,7 @@ class SlicedEngine:
             if arriving:
                 stack, mine = buffer.new_empty(views.shape).view(-1), stack.split(here.sizes)
                 if here.pieces:
-                    torch._foreach_copy_(_places(stack, here.pieces), list(mine))
+                    copy_all(_places(stack, here.pieces), list(mine))
                 parcels.take(buffer, arriving, _places(stack, arriving), True)
                 del mine
             stacks.append(stack.view(views.shape))
@@ -160,7 +161,7 @@ class SlicedEngine:
             for batch in filter(lambda batch: batch.ranges, self._batches if from_owners else []):
                 views = self.rule.matrix_moment_views(batch, self._records)
                 with opened(states, name, views) as current:
-                    torch._foreach_copy_(views.of([parts[index] for index in views.parameters]), current)
+                    copy_all(views.of([parts[index] for index in views.parameters]), current)
             for state, part in known:
                 if state.weight.numel() and not from_owners:
                     part.copy_(state.read(name))

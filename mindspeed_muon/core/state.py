@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_muon.core import narrow
+from mindspeed_muon.core.copying import copy_all
 from mindspeed_muon.core.offload import Offload
 from mindspeed_muon.core.views import FlatViews, Views
 
@@ -149,7 +150,8 @@ def opened(
             parts = _with(parts, short, stack.enter_context(_widened(name, *own, changes)))
         yield parts
         if changes:
-            _copy([(weights[index], parts[index]) for index in followers if not chosen[index].keeping.remainders])
+            rounded = [index for index in followers if not chosen[index].keeping.remainders]
+            copy_all([weights[index] for index in rounded], [parts[index] for index in rounded])
 
 
 @contextmanager
@@ -190,35 +192,30 @@ def _widened(
 
     leading = weights if are_remainders else parts
     wide = cut(flat := torch.empty(sum(sizes), dtype=states[0].dtype, device=parts[0].device))
-    torch._foreach_copy_(wide, leading)
+    copy_all(wide, leading)
     if are_remainders:
-        torch._foreach_copy_(cut(remainders := torch.empty(len(flat), dtype=torch.int16, device=flat.device)), parts)
+        copy_all(cut(remainders := torch.empty(len(flat), dtype=torch.int16, device=flat.device)), parts)
         narrow.add_remainders(flat, remainders)
         del remainders
     yield wide
     if not changes:
         return
     if are_remainders:
-        torch._foreach_copy_(parts, cut(narrow.take_remainders(flat)))
+        copy_all(parts, cut(narrow.take_remainders(flat)))
     elif name in states[0].keeping.in_bf16:
         are_in_step = len({state.steps for state in states}) == 1
         for values, state in zip([flat] if are_in_step else wide, states, strict=False):
             narrow.round_with_dither(values, state.steps)
-    torch._foreach_copy_(leading, wide)
+    copy_all(leading, wide)
 
 
 @contextmanager
 def _parts(tensors: list[Tensor], views: Views) -> Iterator[list[Tensor]]:
     copies = {tensor: tensor.contiguous() for tensor in tensors if not tensor.is_contiguous()}
     yield views.of([copies.get(tensor, tensor) for tensor in tensors])
-    _copy(list(copies.items()))
+    copy_all(list(copies), list(copies.values()))
 
 
 def _with(parts: list[Tensor], places: list[int], others: list[Tensor]) -> list[Tensor]:
     replaced = dict(zip(places, others, strict=True))
     return [replaced.get(index, part) for index, part in enumerate(parts)]
-
-
-def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
-    if pairs:
-        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])

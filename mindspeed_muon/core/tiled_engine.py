@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mindspeed_muon.core.copying import copy_all
 from mindspeed_muon.core.device import fp32_products
 from mindspeed_muon.core.engine import Iteration, direction, normalized, orthogonalize
 from mindspeed_muon.core.exchange import Parcels, Pending
@@ -152,7 +153,7 @@ class TiledEngine:
         if arriving:
             round_.out.received.take(arrived, _runs(arriving), _places(stack, arriving), True)
         if arriving and staying:
-            torch._foreach_copy_(places := _places(stack, staying), _cut_like(own, places))
+            copy_all(places := _places(stack, staying), _cut_like(own, places))
         with fp32_products(stack.device.type, rule.batcher.iteration.allow_tf32):
             (update,) = orthogonalize(rule, [views], [stack], rates, iteration, None)
         del stack
@@ -161,7 +162,7 @@ class TiledEngine:
             round_.back.sent.put(sent, _runs(returning), _places(update, returning), False)
         if returning and staying:
             places = _places(update, staying)
-            torch._foreach_copy_(_cut_like(own, places), places)
+            copy_all(_cut_like(own, places), places)
         if staying:
             rule.apply(here, states, own if returning else update.view(-1), rates)
 
@@ -175,9 +176,9 @@ class TiledEngine:
             for batch in (batch for round_ in self._rounds for batch in round_.batches):
                 views = self.rule.matrix_moment_views(batch.views, self._records)
                 with opened(states, name, views, changes=False) as current:
-                    torch._foreach_copy_(views.of([parts[index] for index in views.parameters]), current)
+                    copy_all(views.of([parts[index] for index in views.parameters]), current)
             dist.all_reduce(everything, group=self._group)
-            torch._foreach_copy_(moments, list(parts))
+            copy_all(moments, list(parts))
 
 
 def _runs(pieces: Sequence[TilePiece]) -> list[Piece]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
+from mindspeed_muon.core.copying import copy_all
 from mindspeed_muon.core.plan.batching import Batch, MatrixKind
 from mindspeed_muon.core.plan.records import Record
 from mindspeed_muon.core.plan.slices import Piece, boxes
@@ -85,7 +85,7 @@ class PieceViews:
 
 def stacked(views: MatrixViews, parts: list[Tensor]) -> Tensor:
     stack = views.new_stack(parts[0])
-    torch._foreach_copy_(views.slots(stack), parts)
+    copy_all(views.slots(stack), parts)
     return stack
 
 

@@ -144,9 +144,17 @@ class InnerOptimizer(torch.optim.Optimizer):
         return moments
 
     @torch.no_grad()
-    def step(self, watch: Callable[[Iteration], Iteration] | None = None) -> None:  # type: ignore[override]
-        with self._owned.offload.overlapped() if self._owned.offload else nullcontext():
+    def step(  # type: ignore[override]
+        self, watch: Callable[[Iteration], Iteration] | None = None, then: Callable[[], None] | None = None
+    ) -> None:
+        """`then` may change the masters again, while offloaded ones still travel in the background."""
+        offload = self._owned.offload
+        with offload.overlapped() if offload else nullcontext():
             self._run_engines(watch)
+            if then:
+                if offload:
+                    offload.fence()
+                then()
         self._owners_are_ahead = True
         for shard in self._owned.shards:
             shard.steps += 1

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -175,9 +176,8 @@ class MuonOptimizer(MegatronOptimizer):
         clips, monitor = self._clips_next_step(), self._monitor
         maxima = self._probe.maxima(self._device) if clips or monitor else []
         with self._timed("optimizer-inner-step"):
-            self.optimizer.step(monitor.watching if monitor else None)
-            if clips:
-                self._probe.clip(maxima, self.owned.shards)
+            clip = partial(self._probe.clip, maxima, self.owned.shards) if clips else None
+            self.optimizer.step(monitor.watching if monitor else None, then=clip)
         self._publish_weights()
         if monitor:
             self.metrics, self._monitor = monitor.metrics(maxima, self._probe.saw_every_layer), None

@@ -147,12 +147,24 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
             raise ValueError("sparse gradients are not supported; make the embedding with sparse=False")
         if any(map(dtensors.is_dtensor, everything)):
             self._step_dtensors()
-        whole = [parameter for parameter in everything if not dtensors.is_dtensor(parameter)]
-        if whole and self._ranks and not self._ranks_may_leave(whole):
+        shared = [parameter for parameter in everything if self._is_shared(parameter)]
+        if shared and self._ranks and not self._ranks_may_leave(shared):
             self._step_replicas(self._ranks)
-        else:
-            for group, parameters in self._alike({p for p in whole if p.grad is not None}):
-                self._update(group, parameters, [parameter.grad for parameter in parameters])
+            everything = [parameter for parameter in everything if parameter not in self._plan]
+        alone = {p for p in everything if p.grad is not None and not dtensors.is_dtensor(p)}
+        for group, parameters in self._alike(alone):
+            self._update(group, parameters, [parameter.grad for parameter in parameters])
+
+    def _is_shared(self, parameter: Tensor) -> bool:
+        """Whether the replicas share its update. Each takes all of one that their process group cannot send."""
+        if self._ranks is None or dtensors.is_dtensor(parameter):
+            return False
+        if not (is_carried := replicas.carries(self._ranks, parameter.device)) and self._averages_gradients:
+            raise ValueError(
+                f"a parameter of shape {tuple(parameter.shape)} is on the CPU, where the process group cannot average "
+                'its gradient; move it to the device, or add a CPU back end, as in "cpu:gloo,cuda:nccl"'
+            )
+        return is_carried
 
     def _check_idle(self, idle: list[Tensor]) -> None:
         """A parameter may lack a gradient because the model has got a new one in its place."""
@@ -241,7 +253,7 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
 
     def _place(self, ranks: dist.ProcessGroup) -> None:
         """Parameters are planned when first needed, and later ones apart, so that no state ever has to move."""
-        groups = {p: group for group in self.param_groups for p in group["params"] if not dtensors.is_dtensor(p)}
+        groups = {p: group for group in self.param_groups for p in group["params"] if self._is_shared(p)}
         # A caller may have replaced or resized some.
         self._plan = {p: shards for p, shards in self._plan.items() if p in groups and shards[-1].stop == p.numel()}
         if new := [parameter for parameter in groups if parameter not in self._plan]:
@@ -263,7 +275,7 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
 
     def _own_shard(self, parameter: Tensor) -> Shard | None:
         """The elements whose state this rank keeps."""
-        if not (self._ranks and self._shards_state):
+        if not (self._ranks and self._shards_state and self._is_shared(parameter)):
             return Shard(0, 0, parameter.numel())
         return next((shard for shard in self._plan[parameter] if shard.rank == self._ranks.rank()), None)
 

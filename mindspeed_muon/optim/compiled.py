@@ -9,14 +9,20 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from mindspeed_muon.core.device import fp32_products
 from mindspeed_muon.core.engine import Engine, Iteration
-from mindspeed_muon.core.rules import Rates
+from mindspeed_muon.core.plan.records import Record
+from mindspeed_muon.core.rules import Muon, Rates
 from mindspeed_muon.core.state import Keeping, State
+from mindspeed_muon.optim.follower import Follower
 
 
 class CompiledEngine(Engine):
     """Tracing first leaves the compiler only tensor operations, so the planning code needs no guards."""
 
-    _graphs: dict[object, Callable[..., Any]] | None = None
+    def __init__(self, rule: Muon, records: Sequence[Record], is_followed: bool) -> None:
+        """A compiled graph rounds otherwise than a `Follower`. So if other ranks follow, one moves our moments too."""
+        super().__init__(rule, records)
+        self._follower = Follower(rule, records) if is_followed else None
+        self._graphs: dict[object, Callable[..., Any]] = {}
 
     def step(
         self, states: Sequence[State], gradients: Sequence[Tensor], rates: Rates, iteration: Iteration | None = None
@@ -28,17 +34,21 @@ class CompiledEngine(Engine):
         inputs = [_tensors(state) for state in states], list(gradients), scalars
         # A trace is made for one layout in memory, and a caller may move or cast a tensor between steps.
         layout = tuple((tensor.device, tensor.dtype, tensor.stride()) for tensor in (*weights, *gradients))
-        self._graphs = self._graphs or {}
         with fp32_products(like.device.type, allow_tf32=False):
             if layout not in self._graphs:
                 traced = make_fx(lambda *flat: self._run(keepings, *flat), tracing_mode="fake")(*inputs)
                 self._graphs[layout] = torch.compile(traced, fullgraph=True, dynamic=False)
             self._graphs[layout](*inputs)
+        if self._follower:
+            self._follower.step(states, gradients, rates)
 
     def _run(
         self, keepings: list[Keeping], tensors: list[dict[str, Any]], gradients: list[Tensor], scalars: list[Tensor]
     ) -> None:
         states = [State(**each, keeping=keeping) for each, keeping in zip(tensors, keepings, strict=True)]
+        if self._follower:
+            for state in states:
+                state.moments = {name: moment.clone() for name, moment in state.moments.items()}
         super().step(states, gradients, Rates(*scalars))
 
 

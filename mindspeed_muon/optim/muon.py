@@ -1,7 +1,7 @@
 """Muon for the hidden matrices of a plain PyTorch model."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 import torch.distributed as dist
@@ -149,7 +149,7 @@ class Muon(SavingOptimizer):
             return Engine(rule, records)
         from mindspeed_muon.optim.compiled import CompiledEngine  # imports the compiler
 
-        return CompiledEngine(rule, records)
+        return CompiledEngine(cast(rules.Muon, rule), records, self._ranks is not None and not self._shards_state)
 
 
 def _steps_of(table: object) -> int:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mindspeed_muon.core.copying import copy_all
 from mindspeed_muon.core.device import scratch_bytes
 from mindspeed_muon.core.exchange import send
 from mindspeed_muon.core.plan.schedule import gradient_messages, weight_messages
@@ -29,6 +30,11 @@ def default_group(process_group: dist.ProcessGroup | None) -> dist.ProcessGroup 
             'such as dist.new_group(ranks) or mesh.get_group("dp")'
         )
     return process_group
+
+
+def carries(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """Whether the group has a back end for that device. NCCL's and HCCL's have none for the CPU."""
+    return device.type != "cpu" or "cpu:" in dist.get_backend_config(group)
 
 
 def gather(value: T, device: torch.device, group: dist.ProcessGroup) -> list[T]:
@@ -132,7 +138,7 @@ class Transfers:
 
         def finish() -> None:
             pending.wait()
-            torch._foreach_copy_(tensors, views)
+            copy_all(tensors, views)
 
         return finish
 
@@ -143,7 +149,7 @@ class Transfers:
         buffer = torch.zeros(layout.size, dtype=dtype, device=bucket[0].device)
         views = layout.views(buffer, bucket)
         if pairs := [(view, tensor) for view, tensor in zip(views, tensors, strict=True) if tensor is not None]:
-            torch._foreach_copy_([view for view, _ in pairs], [tensor for _, tensor in pairs])
+            copy_all([view for view, _ in pairs], [tensor for _, tensor in pairs])
         return layout, buffer, views
 
 

@@ -43,7 +43,7 @@ class SavingOptimizer(EngineOptimizer):
             self._place(ranks)
         for parameter, group in self._members():
             entry = self.state.get(parameter, {})
-            if self._shards_state:
+            if self._shards_state and self._is_shared(parameter):
                 entry = replicas.whole_state(entry, parameter, self._plan[parameter], ranks)
                 entry = self._as_saved(entry, _on_cpu(parameter), group)
             else:

@@ -18,6 +18,7 @@ from mindspeed_muon.cli.plan.buckets import buckets
 from mindspeed_muon.cli.plan.shapes import Shapes
 from mindspeed_muon.config import MuonConfig
 from mindspeed_muon.core.attention_logits import largest_logits
+from mindspeed_muon.core.copying import copy_all
 from mindspeed_muon.core.device import scratch_bytes
 from mindspeed_muon.core.engine import Engine
 from mindspeed_muon.core.plan.balance import Replicas
@@ -156,6 +157,6 @@ def _with_bf16_copies(contender: contenders.Contender) -> Callable[[], object]:
 
     def step() -> None:
         contender.step()
-        torch._foreach_copy_(weights, masters)
+        copy_all(weights, masters)
 
     return step

@@ -53,14 +53,15 @@ def _race(
 ) -> str:
     generator, steps, counts = torch.Generator().manual_seed(0), {}, {}
     gradients = [torch.randn(shape, generator=generator).to(mesh.device_type) for shape in shapes]
-    expected = -_LR * _scale(gradients[0]) * _iterate(gradients[0], dtype=torch.float64)
+    expected = -_LR * _scale(gradients[0]) * _iterate(gradients[0].cpu(), dtype=torch.float64)  # an NPU has none
     for name, make in makers.items():
         parameters = [torch.nn.Parameter(distribute_tensor(torch.zeros_like(g), mesh, [Shard(0)])) for g in gradients]
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = distribute_tensor(gradient, mesh, [Shard(0)])
         steps[name] = make(parameters, dtype)
         steps[name]()
-        error = (parameters[0].full_tensor().detach() - expected).norm() / expected.norm()  # type: ignore[attr-defined]
+        moved = parameters[0].full_tensor().detach().cpu()  # type: ignore[attr-defined]
+        error = (moved - expected).norm() / expected.norm()
         with torch.compiler.set_stance("force_eager"), _Collectives() as collectives:
             steps[name]()
         counts[name] = str(collectives.count), f"{error:.1e}"

@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mindspeed_muon.core.device import cuda_allows_tf32
+
 
 @triton.jit
 def _symmetric_product(  # type: ignore[no-untyped-def]
@@ -87,7 +89,7 @@ def symmetric_product(
         float(alpha),
         float(beta),
         HAS_ADDEND=addend is not None,
-        PRECISION="tf32" if left.dtype == torch.float32 and torch.backends.cuda.matmul.allow_tf32 else "ieee",
+        PRECISION="tf32" if left.dtype == torch.float32 and cuda_allows_tf32() else "ieee",
         TILE=tile,
         DEPTH=32 if left.dtype == torch.float32 else 64,
         num_warps=8 if tile == 128 else 4,

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_muon.core import kernels
+from mindspeed_muon.core.copying import copy_all
 from mindspeed_muon.core.orthogonalize.newton_schulz import Peers
 from mindspeed_muon.core.plan.batching import Batcher, MatrixKind, Round
 from mindspeed_muon.core.plan.records import Record
@@ -62,7 +63,7 @@ class Muon(Rule):
             for momentum, gradient, slot in zip(momenta, gradients, slots, strict=True):
                 torch.lerp(momentum, gradient, 1 - beta, out=slot)
             return stack
-        torch._foreach_copy_(slots, momenta)
+        copy_all(slots, momenta)
         if self.nesterov:
             move_towards(slots, gradients, beta)
         return stack

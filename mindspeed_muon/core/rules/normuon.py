@@ -12,6 +12,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from mindspeed_muon.core.copying import copy_all
 from mindspeed_muon.core.orthogonalize.newton_schulz import Peers
 from mindspeed_muon.core.plan.batching import MatrixKind
 from mindspeed_muon.core.plan.records import Blocks, Record
@@ -47,7 +48,7 @@ class NorMuon(Muon):
             peers.sum(means)
         with opened(states, NEURON_MOMENT, self.matrix_moment_views(batch, records)) as parts:
             moment = torch.cat(parts).mul_(rates.beta2).add_(means * (1 - rates.beta2))
-            torch._foreach_copy_(parts, moment.split(batch.sizes))
+            copy_all(parts, moment.split(batch.sizes))
         factors = moment.clamp(min=1e-10).rsqrt()
         totals = torch.stack([means, means * factors.square()]).sum((2, 3), keepdim=True)
         if peers and not neurons_are_cut:

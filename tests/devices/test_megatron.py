@@ -1,0 +1,96 @@
+"""The Megatron optimizer on an accelerator, in the 16 bits that users get there."""
+
+import importlib.util
+from collections import Counter
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from mindspeed_muon.cli.train import checkpoints
+from mindspeed_muon.core import offload
+from tests.support import formulas, runs, strict
+from tests.support.runs import FORMATS, IN_16_BITS, LAYER_WISE, LLAMA, MOE, OVERLAP, ep, pp, run, saving, sync, tp
+
+MODEL = f"--bf16 {LLAMA} --num-layers 1 --global-batch-size 8"
+NARROW = "--muon-master-remainders --muon-state-dtype bf16"
+OFFLOAD = "--muon-offload --muon-scratch-mb 0.05"
+CLIP = "--qk-clip --qk-clip-threshold 0.05"
+CASES = {
+    "the default": LAYER_WISE,
+    "replicated": "--muon-nesterov --muon-scalar-optimizer lion",
+    "the README's": f"{OVERLAP} {tp(2)} --muon-match-adamw-rms --muon-nesterov --muon-variant normuon",
+    "reduce": f"{OVERLAP} {sync('reduce')} {tp(2, 'distributed')} --muon-variant adamuon --muon-split-glu",
+    "all-reduce": f"{OVERLAP} {sync('all-reduce')} {tp(2, 'blockwise')} --muon-cautious-wd {CLIP}",
+    "experts": f"{MOE} {ep(2)} {OVERLAP} --muon-split-per-head --grad-reduce-in-bf16",
+    "stages": f"{OVERLAP} {pp(2)} --num-layers 2",
+    "narrow": f"{OVERLAP} {NARROW} --grad-reduce-in-bf16",
+    "offload": f"{OVERLAP} {OFFLOAD} {CLIP} --muon-variant normuon",
+    "narrow offload": f"{LAYER_WISE} {sync('reduce')} {NARROW} {OFFLOAD} {CLIP}",
+    "kernels": f"{LAYER_WISE} --muon-fused-kernels --muon-use-syrk --muon-master-remainders {CLIP}",
+}
+
+
+def _trained(flags):
+    """The state after two steps on given gradients, and after two more on text. And the last step's waits."""
+    with patch.object(offload, "_SHORTEST_RUN", 1):  # as at real sizes
+        trainer = runs.make_trainer(flags)
+        for step in range(2):
+            runs.step_on(trainer, lambda key, shape, at=step: runs.gradient(key, shape, at))
+        given, waits, real_step = runs.snapshot(trainer), Counter(), trainer.optimizer.step
+
+        def step():
+            with strict.waits_during() as found:
+                result = real_step()
+            waits.clear()
+            waits.update(found)
+            return result
+
+        trainer.optimizer.step, trainer._clock = step, float  # the clock's waits would hide races
+        assert all(trainer.step().grad_norm for _ in range(2))
+    return given, runs.snapshot(trainer), waits
+
+
+def assert_weights_are_the_rounded_masters(tensors):
+    for key, master in tensors["fp32_param"].items():
+        assert torch.equal((tensors["weight"][key] - master).abs(), (master.bfloat16().float() - master).abs()), key
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_steps_are_those_of_a_cpu_with_no_fault_and_one_wait(ranks, device_ranks, case):
+    flags = f"{MODEL} {CASES[case]}"
+    if case == "kernels" and not (device_ranks.device_type == "cuda" and importlib.util.find_spec("triton")):
+        pytest.skip("the kernels need CUDA and Triton")
+    given, trained, waits = zip(*device_ranks(4, _trained, f"{flags} {IN_16_BITS}"), strict=True)
+    plain = flags.replace("--muon-fused-kernels --muon-use-syrk", "")
+    expected, actual = run(ranks, 4, plain, 2, runs.gradient).tensors, runs.merge(given)
+    for key, master in expected["fp32_param"].items():
+        formulas.assert_moved_to(actual["fp32_param"][key], master, runs.initial_weight(key, master.shape), 0.05, key)
+    assert_weights_are_the_rounded_masters(actual)
+    assert_weights_are_the_rounded_masters(runs.merge(trained))
+    # One for the gradient's norm. Offload has another at the end, after which callers may read its memory.
+    assert all(each.total() == device_ranks.is_simulated * (1 + (OFFLOAD in flags)) for each in waits), waits
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("case", ["the README's", "narrow offload"])
+def test_a_resume_is_bit_identical(device_ranks, tmp_path, case, form):
+    flags = f"{MODEL} {CASES[case]} {IN_16_BITS}"
+    uninterrupted = run(device_ranks, 4, f"{flags} {saving(tmp_path, form, 2)}", 3, runs.gradient)
+    runs.assert_identical(run(device_ranks, 4, f"{flags} --load {tmp_path}", 1, runs.gradient), uninterrupted)
+
+
+def _loaded(flags):
+    trainer = runs.make_trainer(flags)
+    checkpoints.load(trainer)
+    loaded = runs.snapshot(trainer)
+    assert trainer.step().grad_norm
+    return loaded
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_switch_from_adam_keeps_its_first_moment(device_ranks, tmp_path, form):
+    run(device_ranks, 4, f"{MODEL} --clip-grad 0 --optimizer adam {saving(tmp_path, form, 1)}", 1, runs.gradient)
+    flags = f"{MODEL} {LAYER_WISE} {OFFLOAD} {IN_16_BITS} --load {tmp_path} --muon-from-adam"
+    for key, momentum in runs.merge(device_ranks(4, _loaded, flags))["momentum_buffer"].items():
+        torch.testing.assert_close(momentum, 0.1 * runs.gradient(key, momentum.shape, 0))
