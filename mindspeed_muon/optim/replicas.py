@@ -59,7 +59,7 @@ def where_state_is(
 
 
 def on_any_rank(flags: Sequence[bool], device: torch.device, group: dist.ProcessGroup) -> list[bool]:
-    counts = torch.tensor(flags, dtype=torch.float32, device=device)
+    counts = torch.tensor(flags, dtype=torch.float32, device="cpu").to(device, non_blocking=True)
     dist.all_reduce(counts, group=group)
     return counts.bool().tolist()
 
