@@ -166,6 +166,11 @@ class MuonConfig:
     qk_clip_alpha: float = _setting(0.5, _EXPONENT, "Q's share of the shrinking, as an exponent; K takes the rest.")
     qk_clip_interval: int = _setting(1, integer_from(1), "Measure and clip on every Nth step only.")
     explain: bool = _tuning(False, SWITCH, "At start-up, print what is done with each kind of weight, and why.")
+    check_interval: int | None = _tuning(
+        None,
+        integer_from(0),
+        "Check every Nth step against a plain computation, besides the first and the first after a load (0: none).",
+    )
     log_interval: int = _tuning(
         0, integer_from(0), "Log update sizes, orthogonality, the largest logit and times every N steps (0: never)."
     )

@@ -23,6 +23,7 @@ class Traits:
     has_bf16_amax: bool = True
     rounds_once: bool = True  # whether baddbmm adds before it rounds, which the Gram form needs in 16 bits
     casts_strided_lists: bool = True  # CANN 9.1's foreach copy between dtypes writes a strided target as one run
+    is_deterministic: bool = True  # whether the same product gives the same bits on every rank
 
 
 TRAITS = {
@@ -37,6 +38,7 @@ TRAITS = {
         has_bf16_amax=False,
         rounds_once=False,
         casts_strided_lists=False,
+        is_deterministic=False,
     ),
 }
 TRAITS["meta"] = TRAITS["cuda"]  # so that a step can be counted at full size anywhere

@@ -52,6 +52,8 @@ class SlicedEngine:
         self.rule, self._records, self._group, self._tp_group = rule, records, group, tp_group
         self._rounds = [self._own_part(tasks) for tasks in rounds]
         self._batches = [b.views for round_ in self._rounds for batches, _ in round_.tasks for b in batches]
+        tasks = (task for each in rounds for task in each)
+        self.owners = [(task.owner, matrices) for task in tasks for batch in task.batches for matrices in batch.ranges]
         self.computed = {index for batch in self._batches for index in batch.parameters}
 
     def _own_part(self, tasks: Sequence[Task]) -> _Round:

@@ -67,6 +67,7 @@ class TiledEngine:
         """`dtype` is that of the arithmetic."""
         self.rule, self._records, self._group, self._dtype = rule, records, group, dtype
         self._rounds = [self._own_part(tasks) for tasks in rounds]
+        self.owners = [(task.owner, matrices) for tasks in rounds for task in tasks for matrices in task.batch.ranges]
 
     def _own_part(self, tasks: Sequence[TiledTask]) -> _Round:
         rank, batches = self._group.rank(), []

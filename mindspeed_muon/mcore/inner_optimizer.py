@@ -12,6 +12,7 @@ from mindspeed_muon.core.plan.matrix_owners import deal_matrices
 from mindspeed_muon.core.plan.storage import Shard
 from mindspeed_muon.core.plan.transfers import plan_rounds
 from mindspeed_muon.core.rules import Muon, Rates, Rule
+from mindspeed_muon.core.self_check import Spread, StepCheck, Stepped
 from mindspeed_muon.core.sliced_engine import SlicedEngine, overlap
 from mindspeed_muon.core.state import State
 from mindspeed_muon.mcore.as_adam import Moments
@@ -142,6 +143,25 @@ class InnerOptimizer(torch.optim.Optimizer):
         if not isinstance(moments := self.state.get(key), Moments):
             moments = self.state[key] = Moments(moments or {})
         return moments
+
+    def show_to(self, check: StepCheck) -> None:
+        """Just before a step."""
+        owned, is_narrow = self._owned, self._owned.config.state_dtype != "fp32"
+        for index, (group, members) in enumerate(zip(self.param_groups, self._members, strict=True)):
+            if index in self._sliced:
+                (engine, parameters), (states, gradients) = self._sliced[index], self._all_states(index)
+                storage = [owned.storage[parameter] for parameter in parameters]
+                spread = Spread(owned.groups[parameters[0].record.expert], storage, engine.owners)
+            elif members:
+                parameters, spread = [shard.parameter for shard in members], None
+                states, gradients = [s.state() for s in members], [s.gradient_holder.grad for s in members]
+            else:
+                continue
+            records = [parameter.record for parameter in parameters]
+            rule = owned.rule(records[0])
+            rates, each = self._rates(group, rule), zip(records, states, gradients, strict=True)
+            stepped = [Stepped(r.name, r, rule, rates, state, gradient, is_narrow) for r, state, gradient in each]
+            check.watch(stepped, spread, owned.topology.tp_group(records[0]))
 
     @torch.no_grad()
     def step(  # type: ignore[override]

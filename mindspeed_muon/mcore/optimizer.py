@@ -12,7 +12,9 @@ from torch import Tensor
 
 from mindspeed_muon.config import MuonConfig, adjusted
 from mindspeed_muon.core.agreement import failing_together, gather
+from mindspeed_muon.core.self_check import Schedule, StepCheck
 from mindspeed_muon.core.state import MASTER
+from mindspeed_muon.mcore import self_check
 from mindspeed_muon.mcore.as_adam import OnlyLink
 from mindspeed_muon.mcore.buckets import WeightSync
 from mindspeed_muon.mcore.checkpoint import inheritance, saved_shards, sharded
@@ -63,6 +65,7 @@ class MuonOptimizer(MegatronOptimizer):
         self._monitor: Monitor | None = None
         self._clipped_norm: float | None = None  # of this step's gradient, unless a caller has had it since
         self._has_reported = False
+        self._checks = Schedule(owned.config.check_interval)
         self.grad_norms_by_group: dict[str, float] = {}
         self.metrics: dict[str, float] = {}  # of the last step, if --muon-log-interval made it a logged one
         self._restart_probe()
@@ -116,6 +119,7 @@ class MuonOptimizer(MegatronOptimizer):
         if self.owned.doubt:
             raise ValueError(self.owned.doubt)
         self.report()
+        self._checks.require_no_failure()
         self.finish_weight_sync()  # weights that are on their way are still being read
         with self._timed("optimizer-copy-to-main-grad"):
             self._fault = self._clipped_norm = None
@@ -175,15 +179,33 @@ class MuonOptimizer(MegatronOptimizer):
         self.owned.gradient_norm = self._clipped_norm or self.owned.gradient_norm
         clips, monitor = self._clips_next_step(), self._monitor
         maxima = self._probe.maxima(self._device) if clips or monitor else []
+        watch = monitor.watching if monitor else None
+        clip = partial(self._probe.clip, maxima, self.owned.shards) if clips else None
+        check = StepCheck(self.owned.steps + 1) if self._checks_next_step() else None
         with self._timed("optimizer-inner-step"):
-            clip = partial(self._probe.clip, maxima, self.owned.shards) if clips else None
-            self.optimizer.step(monitor.watching if monitor else None, then=clip)
+            if check:
+                self.optimizer.show_to(check)
+                self.optimizer.step(watch)
+                check.compare()
+                if clip:
+                    clip()
+            else:
+                self.optimizer.step(watch, then=clip)
         self._publish_weights()
         if monitor:
             self.metrics, self._monitor = monitor.metrics(maxima, self._probe.saw_every_layer), None
         self.owned.steps += 1
         self._restart_probe()
+        if check:
+            self.finish_weight_sync()
+            self_check.conclude(check, self._checks, self.owned, self._device.type)
         return True
+
+    def _checks_next_step(self) -> bool:
+        """Not one that moves nothing, as the first of a warm-up may."""
+        if not (self._checks.is_due(self.owned.steps + 1) and self._clipped_norm):
+            return False
+        return any(gather(any(group["lr"] > 0 for group in self.param_groups)))
 
     def _clips_next_step(self) -> bool:
         return self.owned.config.qk_clip and (self.owned.steps + 1) % self.owned.config.qk_clip_interval == 0
@@ -207,6 +229,7 @@ class MuonOptimizer(MegatronOptimizer):
 
     def settle(self) -> None:
         """Before a save or a load, on all ranks: weights are complete, and the state is where callers left it."""
+        self._checks.require_no_failure()
         self.finish_weight_sync()
         with failing_together(ValueError), torch.no_grad():
             self._follow_callers()
@@ -257,6 +280,7 @@ class MuonOptimizer(MegatronOptimizer):
     @torch.no_grad()
     def reload_model_params(self, state_dict: dict[str, Any] | None = None) -> None:
         """The masters take the weights' values, or the finer ones that a checkpoint's `state_dict` has for them."""
+        self._checks.is_pending = True
         self.optimizer.follow_groups()
         for shard in self.owned.shards:
             shard.state().reset_master()
@@ -265,6 +289,7 @@ class MuonOptimizer(MegatronOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """What this rank owns. Every rank must save its own."""
+        self._checks.require_no_failure()
         self.optimizer.follow_groups()
         self.optimizer.share_matrix_moments()
         return saved_shards.state_dict(self.owned)
@@ -283,6 +308,7 @@ class MuonOptimizer(MegatronOptimizer):
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes a `state_dict`, or a `sharded_state_dict` that has been loaded. Call it on all ranks."""
+        self._checks = Schedule(self.owned.config.check_interval)
         self.settle()
         state = sharded.by_name(state_dict) if sharded.is_sharded(state_dict) else state_dict
         header = saved_shards.checked_header(state)

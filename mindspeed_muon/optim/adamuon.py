@@ -39,7 +39,7 @@ class AdaMuon(SavingOptimizer):
         nesterov: Only its default is accepted.
         backend: Only its default is accepted.
         eps: A matrix whose `M / sqrt(V)` has a smaller norm only decays, so it rests when its gradient stops.
-        ns_dtype, state_dtype, master_remainders: As for `Muon`.
+        ns_dtype, state_dtype, master_remainders, check_interval: As for `Muon`.
     """
 
     # As the groups were added. A vector is a legal parameter, so only these show that matrices have been flattened.
@@ -59,10 +59,11 @@ class AdaMuon(SavingOptimizer):
         eps: float = 1e-7,
         state_dtype: torch.dtype | None = None,
         master_remainders: bool | None = None,
+        check_interval: int | None = None,
     ) -> None:
         options = {"nesterov": nesterov, "backend": backend, "ns_dtype": ns_dtype, "eps": eps}
         defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, **options}
-        super().__init__(params, defaults, None, state_dtype, master_remainders)
+        super().__init__(params, defaults, None, state_dtype, master_remainders, check_interval)
 
     def _options(self, group: Group) -> Mapping[str, Values]:
         return _OPTIONS

@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_muon.config import Values
+from mindspeed_muon.config import Values, integer_from
+from mindspeed_muon.core.device import scratch_bytes
 from mindspeed_muon.core.engine import Engine
 from mindspeed_muon.core.memory import IN_BF16
 from mindspeed_muon.core.plan.balance import Replicas
@@ -21,8 +22,19 @@ from mindspeed_muon.core.plan.ownership import plan_ownership
 from mindspeed_muon.core.plan.records import Record
 from mindspeed_muon.core.plan.storage import Shard, Storage
 from mindspeed_muon.core.rules import Muon, Rates, Rule
+from mindspeed_muon.core.self_check import Schedule, Spread, StepCheck, Stepped, weights
 from mindspeed_muon.core.state import Keeping, State
-from mindspeed_muon.optim import checks, comparing, dtensors, group_keys, masters, replicas, sharded, surroundings
+from mindspeed_muon.optim import (
+    checks,
+    comparing,
+    dtensors,
+    group_keys,
+    masters,
+    replicas,
+    self_check,
+    sharded,
+    surroundings,
+)
 from mindspeed_muon.optim.checks import Group
 from mindspeed_muon.optim.follower import Follower
 from mindspeed_muon.optim.matrices import check_three_axes
@@ -36,6 +48,8 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
     _why_no_dtensors: str | None = None
     _join_watch: surroundings.JoinWatch | None = None
     _idle_steps = 0  # in which some parameter had no gradient
+    _steps_taken = 0  # by this object
+    _step_check: StepCheck | None = None  # during a step that is checked
     _keeping = Keeping()  # not an option of the groups, which a state dict would overwrite
 
     def __init__(
@@ -45,7 +59,11 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
         ranks: dist.ProcessGroup | None,
         state_dtype: torch.dtype | None,
         master_remainders: bool | None,
+        check_interval: int | None,
     ) -> None:
+        if check_interval is not None:
+            checks.check("check_interval", check_interval, integer_from(0))
+        self._checks = Schedule(check_interval)
         checks.check("state_dtype", state_dtype, checks.among(None, torch.float32, torch.bfloat16))
         checks.check("master_remainders", master_remainders, checks.FLAG)
         in_bf16 = IN_BF16["bf16" if state_dtype == torch.bfloat16 else "fp32"]
@@ -63,7 +81,7 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
         if self._ranks is not None:
             raise TypeError("a sharded optimizer cannot be copied or pickled; use state_dict()")
         plans: Group = {"_ranks": None, "_plan": {}, "_engines": {}, "_sharded_step": sharded.ShardedStep()}
-        return {**super().__getstate__(), **plans, "_keeping": self._keeping}
+        return {**super().__getstate__(), **plans, "_keeping": self._keeping, "_checks": self._checks}
 
     @abstractmethod
     def _options(self, group: Group) -> Mapping[str, Values]:
@@ -145,15 +163,60 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
         self._check_idle([p for p in everything if p.requires_grad and p.grad is None])
         if any(p.grad is not None and p.grad.is_sparse for p in everything):
             raise ValueError("sparse gradients are not supported; make the embedding with sparse=False")
+        self._checks.require_no_failure()
+        self._steps_taken += 1
+        self._step_check = StepCheck(self._steps_taken) if self._checks_this_step() else None
         if any(map(dtensors.is_dtensor, everything)):
             self._step_dtensors()
-        shared = [parameter for parameter in everything if self._is_shared(parameter)]
-        if shared and self._ranks and not self._ranks_may_leave(shared):
+        shared = {parameter for parameter in everything if self._is_shared(parameter)}
+        if shared and self._ranks and not self._ranks_may_leave([p for p in everything if p in shared]):
             self._step_replicas(self._ranks)
-            everything = [parameter for parameter in everything if parameter not in self._plan]
-        alone = {p for p in everything if p.grad is not None and not dtensors.is_dtensor(p)}
+        else:
+            shared = set()
+        alone = {p for p in everything if p.grad is not None and not dtensors.is_dtensor(p)} - shared
         for group, parameters in self._alike(alone):
             self._update(group, parameters, [parameter.grad for parameter in parameters])
+        if self._step_check:
+            check, self._step_check = self._step_check, None
+            named = {name: parameter for parameter, name in self._names().items()}
+            in_common = {name: parameter for name, parameter in named.items() if parameter in shared}
+            self_check.conclude(check, self._checks, self._steps_taken, named, in_common, self._ranks)
+
+    def _checks_this_step(self) -> bool:
+        """Not one that moves nothing, as the first of a warm-up may."""
+        if not self._checks.is_due(self._steps_taken) or any(parameter.is_meta for parameter, _ in self._members()):
+            return False
+        return any(group["lr"] > 0 for group in self.param_groups)
+
+    def _names(self) -> dict[Tensor, str]:
+        places = ((n, g, i, p) for n, g in enumerate(self.param_groups) for i, p in enumerate(g["params"]))
+        return {p: f"in group {number}, {checks.name_of(group, index)}" for number, group, index, p in places}
+
+    def _run(self, work: sharded.Work, follows: bool = False) -> None:
+        """On this rank alone."""
+        check = None if follows else self._step_check
+        if check:
+            self._watch(work)
+        self._engine(work.rule, work.records, follows).step(work.states, work.gradients, work.rates)
+        if check:
+            self._compare([work])
+        self._count_step(work)
+
+    def _watch(self, work: sharded.Work, spread: Spread | None = None) -> None:
+        assert self._step_check is not None
+        names, is_narrow = self._names(), bool(self._keeping.in_bf16)
+        each = zip(work.parameters, work.records, work.states, work.gradients, strict=True)
+        stepped = [Stepped(names[p], r, work.rule, work.rates, state, g, is_narrow) for p, r, state, g in each]
+        self._step_check.watch(stepped, spread)
+
+    def _compare(self, works: Sequence[sharded.Work]) -> None:
+        assert self._step_check is not None
+        self._step_check.compare()
+        names = self._names()
+        for work in works:
+            states = {names[parameter]: state for parameter, state in zip(work.parameters, work.states, strict=True)}
+            scratch = scratch_bytes(work.states[0].weight.device.type)
+            weights.compare_with_masters(states, scratch, self._step_check.findings)
 
     def _is_shared(self, parameter: Tensor) -> bool:
         """Whether the replicas share its update. Each takes all of one that their process group cannot send."""
@@ -200,9 +263,10 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
                 if sharded.needs_whole(work.rule):
                     together.append(work)
                 else:
-                    self._engine(work.rule, work.records).step(work.states, work.gradients, work.rates)
-                    self._count_step(work)
-        self._sharded_step(together)
+                    self._run(work)
+        self._sharded_step(together, self._watch if self._step_check else None)
+        if self._step_check:
+            self._compare(together)
         for work in together:
             self._count_step(work)
 
@@ -291,8 +355,7 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
                     strided.append((parameter, weight := weight.contiguous()))
                 chosen.append((parameter, shard.of(weight), gradient))
         for work in self._work(group, *zip(*chosen, strict=True)) if chosen else ():
-            self._engine(work.rule, work.records, follows).step(work.states, work.gradients, work.rates)
-            self._count_step(work)
+            self._run(work, follows)
         for parameter, weight in strided:
             parameter.copy_(weight)
 

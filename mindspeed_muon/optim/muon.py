@@ -64,6 +64,8 @@ class Muon(SavingOptimizer):
         state_dtype: `torch.bfloat16` halves the moments. Arithmetic stays in fp32.
         master_remainders: By default 16-bit weights are completed to fp32, so that small updates add up. False saves
             that memory, and loses every update below half a weight's last digit.
+        check_interval: The first step, and the first after a load, is checked against a plain computation. N also
+            checks every Nth step, and 0 none.
     """
 
     _compile = False
@@ -87,6 +89,7 @@ class Muon(SavingOptimizer):
         compile: bool = False,
         state_dtype: torch.dtype | None = None,
         master_remainders: bool | None = None,
+        check_interval: int | None = None,
     ) -> None:
         checks.check("shard", shard, checks.among(True, False, "state"))
         checks.check("compile", compile, checks.FLAG)
@@ -107,9 +110,8 @@ class Muon(SavingOptimizer):
             "ns_dtype": ns_dtype,
             "eps": eps,
         }
-        super().__init__(
-            params, defaults, default_group(process_group) if shard else None, state_dtype, master_remainders
-        )
+        ranks = default_group(process_group) if shard else None
+        super().__init__(params, defaults, ranks, state_dtype, master_remainders, check_interval)
 
     def _options(self, group: Group) -> Mapping[str, Values]:
         steps, names = group["backend_steps"], CHOICES["coefficient_type"]

@@ -62,13 +62,18 @@ class MuonAdamW(SavingOptimizer):
     Args:
         param_groups: Groups such as `parameter_groups` makes. Each has a `kind`, "muon" or "adamw", and may set
             that kind's options, which docs/optimizers.md lists.
-        state_dtype, master_remainders: As for `Muon`.
+        state_dtype, master_remainders, check_interval: As for `Muon`.
     """
 
     def __init__(
-        self, param_groups: Any, *, state_dtype: torch.dtype | None = None, master_remainders: bool | None = None
+        self,
+        param_groups: Any,
+        *,
+        state_dtype: torch.dtype | None = None,
+        master_remainders: bool | None = None,
+        check_interval: int | None = None,
     ) -> None:
-        super().__init__(param_groups, {}, None, state_dtype, master_remainders)
+        super().__init__(param_groups, {}, None, state_dtype, master_remainders, check_interval)
 
     def add_param_group(self, param_group: Group) -> None:
         """Each kind has its own defaults, so `defaults` is only for schedulers, which look there for a base rate."""
@@ -125,7 +130,7 @@ class DistMuonAdamW(MuonAdamW):
     Args:
         param_groups: As for `MuonAdamW`, with the same weights on every rank.
         process_group: The ranks that train together (default: all).
-        state_dtype, master_remainders: As for `Muon`.
+        state_dtype, master_remainders, check_interval: As for `Muon`.
     """
 
     _averages_gradients = _shards_state = True
@@ -140,11 +145,12 @@ class DistMuonAdamW(MuonAdamW):
         process_group: dist.ProcessGroup | None = None,
         state_dtype: torch.dtype | None = None,
         master_remainders: bool | None = None,
+        check_interval: int | None = None,
     ) -> None:
         ranks = replicas.default_group(process_group)
         if ranks is None:
             raise ValueError("DistMuonAdamW needs torch.distributed; call init_process_group first, or use MuonAdamW")
-        SavingOptimizer.__init__(self, param_groups, {}, ranks, state_dtype, master_remainders)
+        SavingOptimizer.__init__(self, param_groups, {}, ranks, state_dtype, master_remainders, check_interval)
 
     def _step(self) -> None:
         if (found_inf := getattr(self, "found_inf", None)) is not None:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mindspeed_muon.core.self_check import Schedule
 from mindspeed_muon.gloo import let_gloo_settle
 from mindspeed_muon.notices import notify
 from mindspeed_muon.optim import checks, dcp, dtensors, masters, replicas, saved_groups, surroundings
@@ -61,6 +62,7 @@ class SavingOptimizer(EngineOptimizer):
         return [(id(parameter), *map(_version, entry.values())) for parameter, entry in entries]
 
     def state_dict(self) -> dict[str, Any]:
+        self._checks.require_no_failure()
         if self._consolidated is not None and self._consolidated_from != self._versions():
             raise RuntimeError("the state has changed since consolidate_state_dict(); call it again on all ranks")
         # Until it has state on some rank, there is nothing to consolidate.
@@ -130,6 +132,7 @@ class SavingOptimizer(EngineOptimizer):
             vars(self).update(before)
             cause = f"it lacks {error}, so another optimizer has written it" if isinstance(error, KeyError) else error
             raise ValueError(f"the state dict does not fit this optimizer: {cause}") from error
+        self._checks = Schedule(self._checks.interval)
         pairs = zip(self._members(), entries, strict=True)
         if any(self._drops_digits(parameter, entry) for (parameter, _), entry in pairs):
             notify("the saved remainders are dropped: master_remainders is False, or the weights have another dtype")

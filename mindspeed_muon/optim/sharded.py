@@ -1,7 +1,7 @@
 """The step for DTensors whose rule needs them whole: each matrix has one owner among the ranks of its mesh."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from mindspeed_muon.core import rules
 from mindspeed_muon.core.plan.records import Blocks, Record
 from mindspeed_muon.core.plan.tiles import TiledMatrices, Tiling, deal_tiled, plan_tiled_rounds
+from mindspeed_muon.core.self_check import Spread
 from mindspeed_muon.core.sliced_engine import overlap
 from mindspeed_muon.core.state import State
 from mindspeed_muon.core.tiled_engine import TiledEngine
@@ -62,12 +63,14 @@ class ShardedStep:
         if faults:
             raise ValueError(faults[0])
 
-    def __call__(self, work: Sequence[Work]) -> None:
+    def __call__(self, work: Sequence[Work], watch: Callable[[Work, Spread], None] | None = None) -> None:
         key = tuple((w.rule, w.states[0].dtype, *w.records, *map(dtensors.layout, w.parameters)) for w in work)
         if key not in self._plans:
             self._plans = {**dict(list(self._plans.items())[-_MOST_PLANS:]), key: _engines(work)}
         pairs, rounds = list(zip(work, self._plans[key], strict=True)), []
         for each, engine in pairs:
+            if watch and isinstance(each.rule, rules.Muon):
+                watch(each, _spread(each, engine))
             iteration = None if isinstance(each.rule, rules.Muon) else _unchanged
             rounds += engine.rounds(each.states, each.gradients, each.rates, iteration)
         overlap(rounds)
@@ -106,6 +109,13 @@ def _engines(work: Sequence[Work]) -> list[TiledEngine]:
             rounds = plan_tiled_rounds(parameters, [next(dealt) for _ in parameters], rule.batcher)
             engines[index] = TiledEngine(rule, records, rounds, group, work[index].states[0].dtype)
     return [engines[index] for index in range(len(work))]
+
+
+def _spread(work: Work, engine: TiledEngine) -> Spread:
+    group = dtensors.process_group(work.parameters[0].device_mesh)  # type: ignore[attr-defined]
+    alike = {dtensors.layout(parameter): parameter for parameter in work.parameters}
+    tilings = {layout: dtensors.tiling(parameter, group) for layout, parameter in alike.items()}
+    return Spread(group, [tilings[dtensors.layout(parameter)] for parameter in work.parameters], engine.owners)
 
 
 def _matrix_rule(work: Work) -> rules.Muon:

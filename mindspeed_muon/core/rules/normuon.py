@@ -41,7 +41,7 @@ class NorMuon(Muon):
         rates: Rates,
         peers: Peers | None,
     ) -> None:
-        across = 1 - self._axis(batch.kind)
+        across = 1 - self.axis_of_neurons(batch.kind)
         neurons_are_cut = across == batch.kind.sharded_axis
         means = update.square().sum(1 + across, keepdim=True).div_(batch.kind.shape[across])
         if peers and neurons_are_cut:
@@ -59,7 +59,7 @@ class NorMuon(Muon):
         return _NeuronViews(self, batch, records)
 
     def summed_sizes(self, kind: MatrixKind) -> list[int]:
-        return [2 if self._axis(kind) == kind.sharded_axis else kind.shape[self._axis(kind)]]
+        return [2 if self.axis_of_neurons(kind) == kind.sharded_axis else kind.shape[self.axis_of_neurons(kind)]]
 
     def moment_shapes(self, record: Record, shard_shape: Sequence[int]) -> dict[str, tuple[int, ...]]:
         neurons = sum(map(math.prod, self._neuron_shapes(record)))
@@ -88,14 +88,14 @@ class NorMuon(Muon):
         parts = moment.view(-1).split([math.prod(shape) for shape in shapes])
         return {blocks: part.view(shape) for blocks, part, shape in zip(record.blocks, parts, shapes, strict=True)}
 
-    def _axis(self, kind: MatrixKind) -> int:
+    def axis_of_neurons(self, kind: MatrixKind) -> int:
         return int((kind.outputs < kind.inputs) != kind.input_first) if self.neuron_axis is None else self.neuron_axis
 
     def _neuron_shapes(self, record: Record) -> list[tuple[int, int, int]]:
         shapes = []
         for blocks in record.blocks:
             rows, columns = (blocks.inputs, blocks.outputs) if blocks.input_first else (blocks.outputs, blocks.inputs)
-            by_column = self._axis(self.batcher.kind(blocks, record.tp_axis))
+            by_column = self.axis_of_neurons(self.batcher.kind(blocks, record.tp_axis))
             shapes.append((blocks.count, 1, columns) if by_column else (blocks.count, rows, 1))
         return shapes
 
