@@ -62,9 +62,9 @@ def without_momentum(operator, averages, values, *args):
 @contextlib.contextmanager
 def unguarded_strided_copies():
     """As a device that has CANN's fault, and that nobody knows to have it."""
-    with strict.planted(_foreach_copy_=cast_ignoring_strides):
-        with patch.object(copying, "traits", lambda _: device.traits("cuda")):
-            yield
+    unguarded = patch.object(copying, "traits", lambda _: device.traits("cuda"))
+    with strict.planted(_foreach_copy_=cast_ignoring_strides), unguarded:
+        yield
 
 
 @contextlib.contextmanager

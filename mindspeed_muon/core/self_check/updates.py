@@ -43,7 +43,8 @@ def compare_update(sample: Sample, arrived: Arrived, tp_group: dist.ProcessGroup
 
 
 def _compare(sample: Sample, arrived: Arrived, expectation: "_Expectation", findings: Findings) -> None:
-    parameter, along = sample.parameter, expectation.compared_direction
+    # A variant's normalisation makes even the part along the direction depend on how much noise there is.
+    parameter, along = sample.parameter, expectation.compared_direction * (not sample.rule.normalizes)
     update, decay, size = expectation.step()
     findings.matrices += 1
     findings.has_moved |= size > 0
