@@ -27,7 +27,7 @@ from mindspeed_muon.core.plan.records import whole_matrix
 from mindspeed_muon.core.rules import reference
 from mindspeed_muon.mcore.placed import PlacedParameter
 
-_MUON = MuonConfig(layer_wise=True, fp32_matmul_prec="highest")
+_MUON = MuonConfig(layer_wise=True, fp32_matmul_prec="highest", check_interval=0)
 
 
 def require_all(host: Any) -> str:

@@ -54,8 +54,9 @@ def differing(parameters: Sequence[Tensor], values: Sequence[Tensor | None], gro
 
 def _fingerprint(value: Tensor) -> tuple[Tensor, Tensor]:
     """The norm and the sum of a random mix of each row. A change of any element moves the sum by about as much."""
+    # As a product of two matrices, because Ascend's `mv` has no bf16.
     matrix = value.reshape(-1, value.shape[-1] if value.ndim else 1)
-    mixes = torch.mv(matrix, _random(matrix.shape[1], matrix.dtype, matrix.device)).float()
+    mixes = (matrix @ _random(matrix.shape[1], matrix.dtype, matrix.device)[:, None]).float().view(-1)
     return torch.linalg.vector_norm(mixes), torch.dot(mixes, _random(len(mixes), mixes.dtype, mixes.device))
 
 

@@ -18,6 +18,12 @@ def reduce_to_no_one(tensor, *args, real=dist.reduce, **kwargs):
     return real(tensor.clone(), *args, **kwargs)
 
 
+def copy_all_but_to_bf16(targets, sources):
+    for target, source in zip(targets, sources, strict=True):
+        if target.dtype != torch.bfloat16:
+            target.copy_(source)
+
+
 FAULTS = {
     "collectives": ("torch.distributed.reduce", reduce_to_no_one),
     "16-bit Newton-Schulz against fp64": ("torch.float16", torch.bfloat16),
@@ -26,6 +32,7 @@ FAULTS = {
         "megatron.core.distributed.DistributedDataParallel.disable_forward_pre_hook",
         lambda self: None,
     ),
+    "steps in bf16 against a plain computation": ("mindspeed_muon.core.state.copy_all", copy_all_but_to_bf16),
     "overlap against none": ("mindspeed_muon.mcore.buckets._OwnerBucketGroup.finish_param_sync", lambda *_, **__: None),
     "save and load": ("mindspeed_muon.mcore.checkpoint.saved_shards._copy", lambda *_: True),
     "the flags that save memory": ("mindspeed_muon.core.narrow.add_remainders", lambda *_: None),
@@ -43,6 +50,7 @@ def test_a_sound_set_up_passes_gets_its_flags_and_leaves_no_files(ranks, tmp_pat
     statuses, (output, *others) = zip(*ranks(3, _check, tmp_path), strict=True)
     assert statuses == (0, 0, 0) and not any(others)
     assert all(f"ok    {name}" in output for name in FAULTS)
+    assert "mindspeed_muon:" not in output
     assert "megatron.core 0." in output and "3 ranks" in output
     *_, timed, flags = output.splitlines()
     assert "--muon-ns-algorithm gram" in timed and "--muon-panel-rows 64" in timed and "--muon-grad-sync " in flags
@@ -54,6 +62,7 @@ def test_a_planted_fault_fails_its_check_and_every_rank(ranks, tmp_path, fault):
     (first, output), (second, _) = ranks(2, _check, tmp_path, fault)
     assert (first, second) == (1, 1)
     assert f"FAIL  {fault}" in output and "Flags for" not in output
+    assert output.splitlines()[-1].startswith("FAILED: ") and fault in output.splitlines()[-1]
 
 
 def _check_in_a_folder_of_its_own(parent):

@@ -96,13 +96,6 @@ FAULTS = {
 }
 
 
-@pytest.fixture
-def simulated(device_ranks):
-    if not device_ranks.is_simulated:
-        pytest.skip("faults are planted in the simulation")
-    return device_ranks
-
-
 def _megatrons_failure(flags, fault):
     trainer = runs.make_trainer(flags)
 

@@ -101,13 +101,6 @@ BUGS = {
 }
 
 
-@pytest.fixture
-def simulated(device_ranks):
-    if not device_ranks.is_simulated:
-        pytest.skip("this tests the simulation")
-    return device_ranks
-
-
 def _faults(bug, mended):
     bug(mended)
     return strict.take_faults()

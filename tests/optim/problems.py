@@ -1,7 +1,6 @@
 """Parameters with a fixed history of gradients, and optimizers for them."""
 
 import io
-from functools import partial
 
 import pytest
 import torch
@@ -24,12 +23,7 @@ needs_fully_shard = pytest.mark.skipif(
     torch.__version__ < "2.8" or not hasattr(torch.cpu.Stream, "record_event"),
     reason="this torch's fully_shard lacks CPU support, or uneven shards under tensor parallelism",
 )
-FORMULAS = {
-    "Muon": partial(formulas.muon, nesterov=True, mode="shape_scaling", table="simple"),
-    "AdaMuon": formulas.adamuon,
-    "MuonAdamW muon": formulas.nanochat,
-    "MuonAdamW adamw": partial(formulas.adamw, betas=(0.9, 0.95)),
-}
+FORMULAS = formulas.STAND_ALONE
 _meshes = {}
 
 

@@ -1,5 +1,7 @@
 """The update rules in fp64, written out apart from the package. Newton-Schulz acts on singular values from an SVD."""
 
+from functools import partial
+
 import torch
 
 _SIMPLE = [(3.4445, -4.7750, 2.0315)]
@@ -167,3 +169,12 @@ def nanochat(weight, gradients, lr, wd=0, momentum=0.95, beta2=0.95, steps=5, ne
         update, moment = _per_neuron(orthogonalize(direction, NANOCHAT, steps, norm), moment, beta2)
         weight = weight - lr * update - lr * wd * weight * (update * weight >= 0)
     return weight
+
+
+# At the defaults of the stand-alone classes.
+STAND_ALONE = {
+    "Muon": partial(muon, nesterov=True, mode="shape_scaling", table="simple"),
+    "AdaMuon": adamuon,
+    "MuonAdamW muon": nanochat,
+    "MuonAdamW adamw": partial(adamw, betas=(0.9, 0.95)),
+}

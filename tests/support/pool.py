@@ -91,6 +91,32 @@ class Pool:
         self._folder.cleanup()
 
 
+class Ranks(contextlib.AbstractContextManager):
+    """Calls a module-level function on some real ranks, and lists the results. It keeps a pool of each size."""
+
+    def __init__(self, device):
+        self._device, self._pools = device, {}
+        self.device_type, self.is_simulated = device.removeprefix("strict-"), device.startswith("strict-")
+
+    def __call__(self, size, function, *args, **kwargs):
+        if size in self._pools and self._pools[size].is_worn():
+            self._pools.pop(size).close()
+        if size not in self._pools:
+            self._pools[size] = Pool(size, self._device)
+        try:
+            return self._pools[size].run(function, args, kwargs)
+        except RankFailure:
+            self._pools.pop(size).close()
+            raise
+
+    def close(self):
+        while self._pools:
+            self._pools.popitem()[1].close()
+
+    def __exit__(self, *error):
+        self.close()
+
+
 _connection = {}
 
 

@@ -1,9 +1,13 @@
 """Check this cluster's devices, collectives and host before a long run, and print the flags that suit it."""
 
+import contextlib
 import importlib
+import io
+import logging
 import sys
+import warnings
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch.distributed as dist
@@ -53,29 +57,45 @@ def check(args: Namespace, device_type: str) -> int:
     if has_megatron:
         training = importlib.import_module("mindspeed_muon.cli.check.training")  # Megatron may be imported only now
         checks["the host's behaviours"] = training.behaviours
+        checks["steps in bf16 against a plain computation"] = lambda: training.checked_steps(min(hidden_size, 1024))
         checks["overlap against none"] = training.overlap
         checks["save and load"] = lambda: training.save_and_load(args.save)
         memory = importlib.import_module("mindspeed_muon.cli.check.memory")
         checks["the flags that save memory"] = lambda: memory.choices_of_state(hidden_size, device_type)
-    if not all([has_megatron, *(_passes(name, run) for name, run in checks.items())]):
-        ranks.say("FAILED: do not start a run on this set-up")
+    failed = ["Megatron"] * (not has_megatron) + [name for name, run in checks.items() if not _passes(name, run)]
+    if failed:
+        ranks.say(f"FAILED: {'; '.join(failed)}. Do not start a run on this set-up")
         return 1
     # They are opt-in, so a set-up on which they fail is still sound.
     with_kernels = has_triton(device_type) and _passes(
         "the optional kernels", lambda: kernels.against_plain(device_type)
     )
     timings = importlib.import_module("mindspeed_muon.cli.check.timings")
-    timings.recommend(hidden_size, device_type, with_kernels)
+    with _without_the_hosts_logs():
+        lines = timings.recommendation(hidden_size, device_type, with_kernels)
+    ranks.say("\n".join(lines))
     return 0
 
 
 def _passes(name: str, run: Callable[[], str | None]) -> bool:
     found, failure = None, None
     try:
-        found = run()
+        with _without_the_hosts_logs():
+            found = run()
     except Exception as error:
         failure = f"rank {dist.get_rank()}: {type(error).__name__}: {error}"
         print(f"{name}, {failure}", file=sys.stderr, flush=True)  # now, in case the others wait in a collective
     failure = next(filter(None, gather(failure)), None)
     ranks.say(f"FAIL  {name}: {failure}" if failure else f"ok    {name}" + (f": {found}" if found else ""))
     return failure is None
+
+
+@contextlib.contextmanager
+def _without_the_hosts_logs() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

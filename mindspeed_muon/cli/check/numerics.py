@@ -17,6 +17,8 @@ from mindspeed_muon.core.orthogonalize.symmetric import Panels
 from mindspeed_muon.core.plan.records import INPUTS, OUTPUTS, whole_matrix
 from mindspeed_muon.core.rules import Rates, matrix_rule, reference
 
+_SIDE = 512  # the short one of the matrices that are tried on an accelerator
+
 
 def require(faults: list[str]) -> None:
     """Faults are collected first, so that no rank leaves while the others are still in a collective."""
@@ -61,7 +63,7 @@ def collectives(device_type: str) -> str:
 
 def low_precision(device_type: str) -> str:
     """Every table, in the form that this device takes in 16 bits. The bar is the standard iteration in bf16."""
-    size, advice = 64 if device_type == "cpu" else 512, "use --muon-fp32-matmul-prec high"
+    size, advice = 64 if device_type == "cpu" else _SIDE, "use --muon-fp32-matmul-prec high"
     u, gaussian, vh = torch.linalg.svd(_random(size, 4 * size).double(), full_matrices=False)
     decaying, one_large = torch.logspace(0, -3, size), torch.cat([torch.ones(1), torch.full((size - 1,), 1e-3)])
     spectra = torch.stack([gaussian, decaying, decaying**4, one_large])

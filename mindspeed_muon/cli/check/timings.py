@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 from mindspeed_muon.cli.bench.timing import interleaved
 from mindspeed_muon.cli.check.training import OVERLAP, make_trainer
-from mindspeed_muon.cli.ranks import say
 from mindspeed_muon.config import CHOICES, MuonConfig, flag
 from mindspeed_muon.core.agreement import gather
 from mindspeed_muon.core.device import traits
@@ -21,7 +20,7 @@ _DEFAULTS = "defaults"
 _CLEAR_GAIN = 1.05  # less than this is noise, and the default stays
 
 
-def recommend(hidden_size: int, device_type: str, with_kernels: bool) -> None:
+def recommendation(hidden_size: int, device_type: str, with_kernels: bool) -> list[str]:
     model = (
         f"--bf16 --swiglu --hidden-size {hidden_size} --num-layers 2 {OVERLAP} --ddp-bucket-size {8 * hidden_size**2}"
     )
@@ -41,10 +40,12 @@ def recommend(hidden_size: int, device_type: str, with_kernels: bool) -> None:
     def update(config: MuonConfig) -> Callable[[], object]:
         return partial(Engine(matrix_rule(config, device_type), records).step, states, gradients, Rates(lr=0.0))
 
-    mode = _fastest(flag("grad_sync"), steps, CHOICES["grad_sync"], device_type)
-    tuning = _fastest("the update", {name: update(c) for name, c in configs.items()}, list(configs), device_type)
+    mode, mode_times = _fastest(flag("grad_sync"), steps, CHOICES["grad_sync"], device_type)
+    tuning, tuning_times = _fastest(
+        "the update", {name: update(c) for name, c in configs.items()}, list(configs), device_type
+    )
     chosen = f"--muon-grad-sync {mode} {tuning.replace(_DEFAULTS, '')}".strip()
-    say(f"Flags for this cluster: --optimizer muon --use-distributed-optimizer {chosen}")
+    return [mode_times, tuning_times, f"Flags for this cluster: --optimizer muon --use-distributed-optimizer {chosen}"]
 
 
 def _tunings(device_type: str, with_kernels: bool) -> dict[str, MuonConfig]:
@@ -60,11 +61,13 @@ def _tunings(device_type: str, with_kernels: bool) -> dict[str, MuonConfig]:
     return configs
 
 
-def _fastest(title: str, actions: dict[str, Callable[[], object]], choices: Sequence[str], device_type: str) -> str:
-    """The first of the choices is the default."""
+def _fastest(
+    title: str, actions: dict[str, Callable[[], object]], choices: Sequence[str], device_type: str
+) -> tuple[str, str]:
+    """The choice, and a line with the times. The first of the choices is the default."""
     own = interleaved(actions, 5, device_type, before=dist.barrier)
     everyone = gather({name: statistics.median(times) for name, times in own.items()})
     seconds = {name: max(medians[name] for medians in everyone) for name in actions}
-    say(f"time  {title}: " + ", ".join(f"{name} {1000 * time:.1f} ms" for name, time in seconds.items()))
+    line = f"time  {title}: " + ", ".join(f"{name} {1000 * time:.1f} ms" for name, time in seconds.items())
     best = min(choices, key=seconds.__getitem__)
-    return best if seconds[choices[0]] > _CLEAR_GAIN * seconds[best] else choices[0]
+    return best if seconds[choices[0]] > _CLEAR_GAIN * seconds[best] else choices[0], line

@@ -1,6 +1,5 @@
 """A small real model, trained data-parallel over all ranks."""
 
-import contextlib
 import shutil
 import uuid
 from pathlib import Path
@@ -15,6 +14,7 @@ from mindspeed_muon.cli.train import arguments, checkpoints, switch_on
 from mindspeed_muon.cli.train.trainer import Trainer
 from mindspeed_muon.config import CHOICES
 from mindspeed_muon.core.agreement import failing_together, gather
+from mindspeed_muon.core.self_check import SelfCheckError
 from mindspeed_muon.hosts.behaviours import require_all
 from mindspeed_muon.mcore.checkpoint.checksums import checksum
 from mindspeed_muon.mcore.checkpoint.header import FORMAT_VERSION
@@ -26,10 +26,10 @@ OVERLAP = f"{LAYER_WISE} --overlap-grad-reduce --overlap-param-gather --ddp-buck
 def make_trainer(flags: str) -> Trainer:
     size = dist.get_world_size()
     small = "--hidden-size 64 --seq-length 16 --micro-batch-size 1 --disable-bias-linear --adam-eps 1e-4"
-    args = arguments.parse(f"{small} --global-batch-size {2 * size} {flags}", size)
+    unchecked = "" if "--optimizer adam" in flags else "--muon-check-interval 0"  # so that a fault fails its own line
+    args = arguments.parse(f"{small} --global-batch-size {2 * size} {unchecked} {flags}", size)
     switch_on(args)
-    with contextlib.redirect_stdout(None):  # the start-up table
-        return Trainer.build(args)
+    return Trainer.build(args)
 
 
 def _weights(trainer: Trainer) -> Tensor:
@@ -43,8 +43,26 @@ def behaviours() -> str:
     return require_all(hosts.current())
 
 
+def checked_steps(hidden_size: int) -> str:
+    """With the check that a run makes of itself, at the precision that a run has."""
+    cases = {mode: f"{OVERLAP} --muon-grad-sync {mode}" for mode in CHOICES["grad_sync"]}
+    cases["NorMuon"] = f"{LAYER_WISE} --muon-variant normuon --muon-nesterov"
+    cases["narrow, offloaded state"] = f"{LAYER_WISE} --muon-master-remainders --muon-state-dtype bf16 --muon-offload"
+    model, faults = f"--bf16 --swiglu --hidden-size {hidden_size} --num-layers 1 --seq-length 64", []
+    for name, flags in {"replicated": "", **cases}.items():
+        trainer = make_trainer(f"{model} {flags} --muon-check-interval 1")
+        try:
+            for _ in range(2):
+                if trainer.step().grad_norm is None:
+                    faults.append(f"{name}: the gradient is not finite")
+        except SelfCheckError as error:
+            faults.append(f"{name}: {error.fault}")
+    require(faults)
+    return f"replicated, {', '.join(cases)}"
+
+
 def overlap() -> str:
-    """The yardstick is replicated training, which communicates through Megatron's code alone."""
+    """The yardstick is replicated training, which communicates through Megatron's code alone. In fp32 both agree."""
     moves, faults = {}, []
     modes = {mode: f"{OVERLAP} --muon-grad-sync {mode}" for mode in CHOICES["grad_sync"]}
     for name, flags in {"replicated": "", "layer-wise": LAYER_WISE, **modes}.items():

@@ -9,6 +9,8 @@ from mindspeed_muon.notices import notify
 class SelfCheckError(RuntimeError):
     """The device or the network has got a step wrong. Every rank raises it."""
 
+    fault = ""  # what went wrong, without what follows from it
+
 
 # For each phase of a step, what to try.
 MOMENTS = "moving the moments", "another version of torch or of the device's libraries, without the optional kernels"
@@ -39,7 +41,7 @@ class Schedule:
 
     interval: int | None = None  # 0 for never
     is_pending: bool = True
-    failure: str | None = None
+    failure: SelfCheckError | None = None
 
     def is_due(self, step: int) -> bool:
         """`step` counts from 1."""
@@ -49,10 +51,11 @@ class Schedule:
         """With every rank's findings, on every rank. `switch` is how a user turns the check off."""
         if faults := [f"on rank {rank}, {fault}" for rank, findings in by_rank for fault in findings.faults]:
             more = f" ({len(faults) - 1} more faults were found)" if faults[1:] else ""
-            self.failure = (
+            self.failure = SelfCheckError(
                 f"the self-check of step {step} failed{more}: {faults[0]}. The last checkpoint is not affected. "
                 f"`mindspeed-muon check` tests the devices one feature at a time, and {switch} turns this check off"
             )
+            self.failure.fault = faults[0]
         self.require_no_failure()
         if any(findings.has_moved for _, findings in by_rank):
             self.is_pending = False
@@ -62,4 +65,4 @@ class Schedule:
     def require_no_failure(self) -> None:
         """Before a step or a save: what a failed step has left must not replace a sound checkpoint."""
         if self.failure:
-            raise SelfCheckError(self.failure)
+            raise self.failure

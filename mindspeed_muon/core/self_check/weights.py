@@ -58,12 +58,12 @@ def _checksum(parts: list[Tensor]) -> Tensor:
     """Of the bits, and of the rows that they are in. Sums wrap round."""
     data = [part.reshape(-1).view(torch.uint8) for part in parts]
     padding = data[0].new_zeros(-sum(map(len, data)) % (4 * _ROW))
-    sums = torch.cat([*data, padding]).view(torch.int32).view(-1, _ROW).sum(1, dtype=torch.int32)
-    return (sums * torch.arange(1, 2 * len(sums), 2, dtype=torch.int32, device=sums.device)).sum(dtype=torch.int32)
+    sums = torch.cat([*data, padding]).view(torch.int32).view(-1, _ROW).sum(1)
+    return (sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()
 
 
 def _first_unequal(checksums: list[Tensor], group: dist.ProcessGroup) -> int | None:
-    own = torch.stack(checksums).long()
+    own = torch.stack(checksums)
     dist.all_reduce(extremes := torch.stack([own, -own]), dist.ReduceOp.MAX, group)
     return next((index for index, spread in enumerate(extremes.sum(0).tolist()) if spread), None)
 

@@ -2,9 +2,9 @@
 
 import importlib.util
 from collections import Counter
+from functools import partial
 from unittest.mock import patch
 
-import pytest
 import torch
 
 from mindspeed_muon.cli.train import checkpoints
@@ -16,7 +16,7 @@ MODEL = f"--bf16 {LLAMA} --num-layers 1 --global-batch-size 8"
 NARROW = "--muon-master-remainders --muon-state-dtype bf16"
 OFFLOAD = "--muon-offload --muon-scratch-mb 0.05"
 CLIP = "--qk-clip --qk-clip-threshold 0.05"
-CASES = {
+LAYOUTS = {
     "the default": LAYER_WISE,
     "replicated": "--muon-nesterov --muon-scalar-optimizer lion",
     "the README's": f"{OVERLAP} {tp(2)} --muon-match-adamw-rms --muon-nesterov --muon-variant normuon",
@@ -27,7 +27,7 @@ CASES = {
     "narrow": f"{OVERLAP} {NARROW} --grad-reduce-in-bf16",
     "offload": f"{OVERLAP} {OFFLOAD} {CLIP} --muon-variant normuon",
     "narrow offload": f"{LAYER_WISE} {sync('reduce')} {NARROW} {OFFLOAD} {CLIP}",
-    "kernels": f"{LAYER_WISE} --muon-fused-kernels --muon-use-syrk --muon-master-remainders {CLIP}",
+    "kernels, where there are any": f"{LAYER_WISE} --muon-fused-kernels --muon-use-syrk --muon-master-remainders {CLIP}",
 }
 
 
@@ -56,13 +56,12 @@ def assert_weights_are_the_rounded_masters(tensors):
         assert torch.equal((tensors["weight"][key] - master).abs(), (master.bfloat16().float() - master).abs()), key
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_steps_are_those_of_a_cpu_with_no_fault_and_one_wait(ranks, device_ranks, case):
-    flags = f"{MODEL} {CASES[case]}"
-    if case == "kernels" and not (device_ranks.device_type == "cuda" and importlib.util.find_spec("triton")):
-        pytest.skip("the kernels need CUDA and Triton")
-    given, trained, waits = zip(*device_ranks(4, _trained, f"{flags} {IN_16_BITS}"), strict=True)
+def steps_are_those_of_a_cpu_with_no_fault_and_one_wait(case, device_ranks, ranks, folder):
+    flags = f"{MODEL} {LAYOUTS[case]}"
     plain = flags.replace("--muon-fused-kernels --muon-use-syrk", "")
+    if not (device_ranks.device_type == "cuda" and importlib.util.find_spec("triton")):
+        flags = plain
+    given, trained, waits = zip(*device_ranks(4, _trained, f"{flags} {IN_16_BITS}"), strict=True)
     expected, actual = run(ranks, 4, plain, 2, runs.gradient).tensors, runs.merge(given)
     for key, master in expected["fp32_param"].items():
         formulas.assert_moved_to(actual["fp32_param"][key], master, runs.initial_weight(key, master.shape), 0.05, key)
@@ -72,12 +71,10 @@ def test_steps_are_those_of_a_cpu_with_no_fault_and_one_wait(ranks, device_ranks
     assert all(each.total() == device_ranks.is_simulated * (1 + (OFFLOAD in flags)) for each in waits), waits
 
 
-@pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize("case", ["the README's", "narrow offload"])
-def test_a_resume_is_bit_identical(device_ranks, tmp_path, case, form):
-    flags = f"{MODEL} {CASES[case]} {IN_16_BITS}"
-    uninterrupted = run(device_ranks, 4, f"{flags} {saving(tmp_path, form, 2)}", 3, runs.gradient)
-    runs.assert_identical(run(device_ranks, 4, f"{flags} --load {tmp_path}", 1, runs.gradient), uninterrupted)
+def a_resume_is_bit_identical(case, form, device_ranks, ranks, folder):
+    flags = f"{MODEL} {LAYOUTS[case]} {IN_16_BITS} --muon-check-interval 0"  # the steps above have it
+    uninterrupted = run(device_ranks, 4, f"{flags} {saving(folder, form, 2)}", 3, runs.gradient)
+    runs.assert_identical(run(device_ranks, 4, f"{flags} --load {folder}", 1, runs.gradient), uninterrupted)
 
 
 def _loaded(flags):
@@ -88,9 +85,16 @@ def _loaded(flags):
     return loaded
 
 
-@pytest.mark.parametrize("form", FORMATS)
-def test_a_switch_from_adam_keeps_its_first_moment(device_ranks, tmp_path, form):
-    run(device_ranks, 4, f"{MODEL} --clip-grad 0 --optimizer adam {saving(tmp_path, form, 1)}", 1, runs.gradient)
-    flags = f"{MODEL} {LAYER_WISE} {OFFLOAD} {IN_16_BITS} --load {tmp_path} --muon-from-adam"
+def a_switch_from_adam_keeps_its_first_moment(form, device_ranks, ranks, folder):
+    run(device_ranks, 4, f"{MODEL} --clip-grad 0 --optimizer adam {saving(folder, form, 1)}", 1, runs.gradient)
+    flags = f"{MODEL} {LAYER_WISE} {OFFLOAD} {IN_16_BITS} --load {folder} --muon-from-adam"
     for key, momentum in runs.merge(device_ranks(4, _loaded, flags))["momentum_buffer"].items():
         torch.testing.assert_close(momentum, 0.1 * runs.gradient(key, momentum.shape, 0))
+
+
+CASES = [
+    *(partial(steps_are_those_of_a_cpu_with_no_fault_and_one_wait, case) for case in LAYOUTS),
+    partial(a_resume_is_bit_identical, "the README's", "torch_dist"),
+    partial(a_resume_is_bit_identical, "narrow offload", "torch"),
+    *(partial(a_switch_from_adam_keeps_its_first_moment, form) for form in FORMATS),
+]
