@@ -21,6 +21,12 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support import pool
 
 _SECONDS = 460  # no part runs past this, which leaves time to stop the ranks
+_TOY_SIZES = {
+    "check.numerics._SIDE": 32,
+    "check.kernels._WIDTH": 16,
+    "check.has_triton": lambda _: False,  # Triton's interpreter is too slow to be timed
+    "bench.measures._PEAK_SIDE": 32,
+}
 Part = tuple[str, Callable[[], object]]
 
 
@@ -56,9 +62,8 @@ def _write(report: io.TextIOBase, text: str) -> None:
 
 def _parts(device_ranks: pool.Ranks, ranks: pool.Ranks, is_toy: bool) -> Iterator[Part]:
     """Those of one rank come first: several ranks on one card need NCCL to take them for separate nodes."""
-    yield "check", lambda: device_ranks(1, _check, is_toy)[0]
-    yield "the kernels against plain torch", lambda: device_ranks(1, _kernels, is_toy)[0]
-    yield "bench", lambda: device_ranks(1, _bench, is_toy)[0]
+    for name, part in {"check": _check, "the kernels against plain torch": _kernels, "bench": _bench}.items():
+        yield name, lambda part=part: device_ranks(1, _on_rank, part, is_toy)[0]
     device_ranks.close()  # which frees the card's memory
     for module in ("stand_alone_cases", "megatron_cases"):
         for case in importlib.import_module(f"tests.devices.{module}").CASES[: 1 if is_toy else None]:
@@ -78,27 +83,25 @@ def _printed(command: Callable[[], int]) -> str:
     return output.getvalue()
 
 
+def _on_rank(part: Callable[[bool], str], is_toy: bool) -> str:
+    with contextlib.ExitStack() as stack:
+        for name, value in _TOY_SIZES.items() if is_toy else ():
+            stack.enter_context(patch(f"mindspeed_muon.cli.{name}", value))
+        return part(is_toy)
+
+
 def _check(is_toy: bool) -> str:
-    from mindspeed_muon.cli import check
+    from mindspeed_muon.cli.check import check
 
-    # Triton's interpreter is slow, and the next part has the kernels.
-    without_kernels = patch.object(check, "has_triton", lambda _: False) if is_toy else contextlib.nullcontext()
-    with tempfile.TemporaryDirectory() as folder, without_kernels, _small_products(is_toy):
+    with tempfile.TemporaryDirectory() as folder:
         args = argparse.Namespace(save=Path(folder), hidden_size=32 if is_toy else None)
-        return _printed(lambda: check.check(args, "cuda"))
+        return _printed(lambda: check(args, "cuda"))
 
 
-def _small_products(is_toy: bool) -> contextlib.AbstractContextManager[object]:
-    from mindspeed_muon.cli.check import numerics
-
-    return patch.object(numerics, "_SIDE", 32) if is_toy else contextlib.nullcontext()
-
-
-def _kernels(is_toy: bool) -> str:
+def _kernels(_: bool) -> str:
     from mindspeed_muon.cli.check import kernels
 
-    with patch.object(kernels, "_WIDTH", 16) if is_toy else contextlib.nullcontext():
-        return kernels.against_plain("cuda")
+    return kernels.against_plain("cuda")
 
 
 def _bench(is_toy: bool) -> str:

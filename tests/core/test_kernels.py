@@ -42,6 +42,13 @@ def symmetric_products():
             assert formulas.error(fused, 0.5 * exact - 2 * gram.double()) < tolerance
 
 
+def under_the_newer_precision_switch():
+    if hasattr(torch.backends, "fp32_precision"):
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+    x = random(1, 20, 30)
+    assert formulas.error(kernels.symmetric_product(x, x.mT, None, 1, 1), x.double() @ x.double().mT) < 2e-3
+
+
 RECORDS = [
     whole_matrix("aligned", 16, 48),
     whole_matrix("of its shape, in fp32", 16, 48),
@@ -134,7 +141,16 @@ def compile_for_sm_90():
 
 
 @pytest.mark.parametrize(
-    "check", [symmetric_products, whole_steps, stored_forms, attention_maxima, the_check_command, compile_for_sm_90]
+    "check",
+    [
+        symmetric_products,
+        under_the_newer_precision_switch,
+        whole_steps,
+        stored_forms,
+        attention_maxima,
+        the_check_command,
+        compile_for_sm_90,
+    ],
 )
 def test_the_kernels(tmp_path, check):
     interprets = DEVICE == "cpu" and check is not compile_for_sm_90

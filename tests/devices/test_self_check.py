@@ -8,7 +8,9 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.flop_counter import FlopCounterMode
 
+from mindspeed_muon.cli.bench.measures import Allocations
 from mindspeed_muon.cli.train import checkpoints
 from mindspeed_muon.core import copying, device
 from mindspeed_muon.core.self_check import SelfCheckError
@@ -178,3 +180,29 @@ def test_it_runs_when_it_is_due_and_changes_nothing(ranks, tmp_path):
         assert printed == (steps, [])
         results.append(runs.merge(snapshots))
     torch.testing.assert_close(results[:2], [results[2]] * 2, rtol=0, atol=0, equal_nan=True)
+
+
+def _cost_of_each_step(flags):
+    """FLOPs, operators and the peak of scratch."""
+    trainer, costs = runs.make_trainer(flags), []
+
+    def step(real=trainer.optimizer.step):
+        with FlopCounterMode(display=False) as flops, Allocations() as memory:
+            result = real()
+        costs.append((flops.get_total_flops(), memory.operations, memory.peak))
+        return result
+
+    trainer.optimizer.step = step
+    for number in range(2):
+        runs.step_on(trainer, lambda key, shape, at=number: runs.gradient(key, shape, at))
+    return costs
+
+
+def test_it_costs_a_few_steps_at_most_and_other_steps_nothing(ranks):
+    """With one layer every matrix is sampled, which is the worst case."""
+    flags = f"{MODEL} {LAYER_WISE} --hidden-size 256 --ffn-hidden-size 896 --muon-scratch-mb 8"
+    checked, unchecked = (ranks(2, _cost_of_each_step, f"{flags} {more}") for more in ("", "--muon-check-interval 0"))
+    for ((flops, _, peak), second), (_, (usual_flops, _, usual_peak)) in zip(checked, unchecked, strict=True):
+        print(f"FLOPs: {flops / usual_flops:.2f} steps; peak: {peak / usual_peak:.2f} of a step's")
+        assert flops <= (1 + 5) * usual_flops and peak <= max(8 * 2**20, usual_peak)
+        assert second in [costs[1] for costs in unchecked]

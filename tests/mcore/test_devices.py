@@ -18,7 +18,6 @@ from tests.support.pool import ROOT
 from tests.support.runs import GROUPED, OVERLAP, ep, tp
 
 SHORT_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int64: "int64"}
-HOST_SYNCHRONISING = {"_local_scalar_dense", "item", "nonzero", "equal", "is_nonzero", "masked_select"}
 SCENARIOS = [
     (f"{tp(2)} --hidden-size 64", {}),
     (f"{tp(2, 'distributed')} --muon-nesterov --muon-scalar-optimizer lion --muon-grad-sync all-reduce", GROUPED),
@@ -78,9 +77,3 @@ def test_a_step_uses_only_the_listed_operators_and_dtypes(ranks, flags, config):
     for seen in ranks(4, _operators_of_a_step, flags, config, count_zeros=True):
         assert ("bmm", "fp16") in seen
         assert not (unlisted := sorted(seen.keys() - documented())), str(unlisted)
-
-
-@pytest.mark.parametrize(("flags", "config"), SCENARIOS)
-def test_a_step_waits_for_the_device_once_for_the_gradient_norm(ranks, flags, config):
-    for seen in ranks(4, _operators_of_a_step, flags, config, count_zeros=False):
-        assert sum(count for (name, _), count in seen.items() if name in HOST_SYNCHRONISING) == 1

@@ -169,3 +169,13 @@ def test_buffers_stay_under_the_cap_and_the_cap_leaves_the_step_as_it_is(ranks):
     ):
         assert peak < 2**19 < weights.nbytes / 3 < roomy_peak
         torch.testing.assert_close(weights, expected, rtol=0, atol=2e-5)
+
+
+def _momenta_of_a_compiled_run():
+    params = parameters([(8, 20), (8, 20)])
+    train(optimizer := Muon(params, backend_steps=1, momentum=0.9, compile=True), params)
+    return [optimizer.state[parameter]["momentum_buffer"] for parameter in params]
+
+
+def test_a_compiled_owner_has_the_momentum_of_its_followers_so_any_rank_saves_an_exact_resume(ranks):
+    torch.testing.assert_close(*ranks(2, _momenta_of_a_compiled_run), rtol=0, atol=0)

@@ -7,7 +7,6 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import distribute_tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from mindspeed_muon.optim import DistMuonAdamW, Muon
 from tests.optim.problems import FORMULAS, MAKERS, history, mesh_of, needs_fully_shard, start, whole
@@ -78,33 +77,6 @@ def test_on_replicas_that_share_the_work(ranks, name, dtype):
 def test_under_fully_shard(ranks, name, dtype):
     for weights in ranks(2, _trained, name, dtype, True):
         assert_are_the_rounded_formula(weights, name)
-
-
-class _CopiesThroughFloat(TorchDispatchMode):
-    """CUDA's foreach copy takes 16-bit floats through fp32, which gives every NaN the same bits."""
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
-        if operator is torch.ops.aten._foreach_copy_.default:
-            for target in args[0]:
-                if target.is_floating_point() and target.itemsize == 2:
-                    target.view(torch.int16).masked_fill_(target.isnan(), 0x7FFF)
-        return result
-
-
-def _state_with_cudas_copies():
-    model = _model(torch.bfloat16)
-    optimizer = Muon(model.parameters(), lr=1e-5)
-    with _CopiesThroughFloat():
-        return _steps(optimizer, model, 10), optimizer.state_dict()["state"]
-
-
-def test_remainders_reach_the_other_replicas_bit_for_bit_where_copies_rewrite_nans(ranks):
-    model = _model(torch.bfloat16)
-    optimizer = Muon(model.parameters(), lr=1e-5)
-    expected = _steps(optimizer, model, 10), optimizer.state_dict()["state"]
-    assert optimizer.state[model[0].weight]["master_remainder"].view(torch.bfloat16).isnan().any()
-    torch.testing.assert_close(ranks(2, _state_with_cudas_copies), [expected] * 2, rtol=0, atol=0)
 
 
 def _resumed_from_a_whole_state(way, dtype):

@@ -13,6 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mindspeed_muon.cli.bench.timing import interleaved
 
+_PEAK_SIDE = 8192  # of the product by which an accelerator's peak rate is measured
+
 
 def machine(device_type: str) -> str:
     if device_type == "cpu":
@@ -56,7 +58,7 @@ def flops_and_scratch(step: Callable[[], object]) -> tuple[int, int]:
 
 def matmul_rate(dtype: torch.dtype, device_type: str) -> float:
     """FLOPs per second of a square product, in the memory order that suits the device best."""
-    size = 512 if device_type == "cpu" else 8192
+    size = 512 if device_type == "cpu" else _PEAK_SIDE
     matrix = torch.randn(size, size, device=device_type).to(dtype)
     orders = {"rows": (matrix, matrix), "inner first": (matrix.mT, matrix), "inner last": (matrix, matrix.mT)}
     seconds = interleaved({name: partial(torch.mm, *pair) for name, pair in orders.items()}, 5, device_type)

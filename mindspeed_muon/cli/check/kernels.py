@@ -1,5 +1,7 @@
 """The Triton kernels against plain torch, on this device."""
 
+import os
+
 import torch
 from torch import Tensor
 
@@ -24,7 +26,7 @@ def against_plain(device_type: str) -> str:
         ("--muon-fused-kernels on remainders", MuonConfig(nesterov=True, fused_kernels=True), Keeping(remainders=True)),
     ):
         errors[name] = _worst(_moves(config, keeping, device_type), expected)
-    dtype = torch.bfloat16 if device_type == "cuda" else torch.float16  # Triton's interpreter gets bf16 wrong
+    dtype = torch.float16 if os.environ.get("TRITON_INTERPRET") == "1" else torch.bfloat16  # it gets bf16 wrong
     for size in (128, 192):
         query, key = (torch.randn(_WIDTH + 3, 2, heads, size, device=device_type).to(dtype) for heads in (4, 2))
         fused, plain = (largest_logits(query, key, scratch_bytes(device_type), fused=each) for each in (True, False))
