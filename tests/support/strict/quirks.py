@@ -54,7 +54,7 @@ def baddbmm_rounding_each_term(_, addend, left, right, *, beta=1, alpha=1, out=N
     """Ascend rounds the scaled addend and the product, each on its own, before it adds them."""
     wide = torch.promote_types(left.dtype, torch.float32)
     product = torch.bmm(left.to(wide), right.to(wide)).to(left.dtype)
-    return torch.add(beta * addend, product, alpha=alpha, out=out)
+    return torch.add(beta * addend if beta else torch.zeros_like(product), product, alpha=alpha, out=out)
 
 
 _QUIRKS = {
