@@ -187,10 +187,10 @@ def _cost_of_each_step(flags):
     trainer, costs = runs.make_trainer(flags), []
 
     def step(real=trainer.optimizer.step):
-        with FlopCounterMode(display=False) as flops, Allocations() as memory:
-            result = real()
-        costs.append((flops.get_total_flops(), memory.operations, memory.peak))
-        return result
+        with FlopCounterMode(display=False) as flops, Allocations() as counted:
+            peak = device.peak_bytes(pool.DEVICE, real)
+        costs.append((flops.get_total_flops(), counted.operations, peak))
+        return (True,)
 
     trainer.optimizer.step = step
     for number in range(2):
@@ -198,11 +198,14 @@ def _cost_of_each_step(flags):
     return costs
 
 
-def test_it_costs_a_few_steps_at_most_and_other_steps_nothing(ranks):
+def test_it_costs_a_few_steps_at_most_and_other_steps_nothing(device_ranks):
     """With one layer every matrix is sampled, which is the worst case."""
-    flags = f"{MODEL} {LAYER_WISE} --hidden-size 256 --ffn-hidden-size 896 --muon-scratch-mb 8"
-    checked, unchecked = (ranks(2, _cost_of_each_step, f"{flags} {more}") for more in ("", "--muon-check-interval 0"))
-    for ((flops, _, peak), second), (_, (usual_flops, _, usual_peak)) in zip(checked, unchecked, strict=True):
+    flags = f"{MODEL} {LAYER_WISE} --hidden-size 64 --ffn-hidden-size 224 --muon-scratch-mb 0.5"
+    checked, unchecked = (
+        device_ranks(4, _cost_of_each_step, f"{flags} {more}") for more in ("", "--muon-check-interval 0")
+    )
+    usual_flops, _, usual_peak = map(max, zip(*(second for _, second in unchecked), strict=True))
+    for ((flops, _, peak), second), (_, unchecked_second) in zip(checked, unchecked, strict=True):
         print(f"FLOPs: {flops / usual_flops:.2f} steps; peak: {peak / usual_peak:.2f} of a step's")
-        assert flops <= (1 + 5) * usual_flops and peak <= max(8 * 2**20, usual_peak)
-        assert second in [costs[1] for costs in unchecked]
+        assert flops <= (1 + 5) * usual_flops and peak <= max(2**19, usual_peak)
+        assert second == unchecked_second
