@@ -18,7 +18,7 @@ def plan(capsys, flags):
 
 
 def _counted(flags, options):
-    trainer = runs.make_trainer(flags, **options)
+    trainer = runs.make_trainer(f"{flags} {runs.UNCHECKED}", **options)
     optimizer = trainer.optimizer
     with FlopCounterMode(display=False) as flops, Collectives() as collectives:
         for chunk in trainer.chunks:

@@ -133,7 +133,7 @@ def test_bytes_on_loopback_beside_a_plain_all_reduce(ranks, mode, least, most):
 
 
 def _collectives_of_a_step(flags):
-    trainer = runs.make_trainer(flags)
+    trainer = runs.make_trainer(f"{flags} {runs.UNCHECKED}")
     with Collectives() as collectives:
         trainer.chunks[0].finish_grad_sync()
         trainer.optimizer.step()

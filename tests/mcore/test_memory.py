@@ -139,7 +139,7 @@ def test_moments_that_a_caller_moves_and_casts_are_taken_back(ranks):
 def _watched_step(flags, skipped=None):
     streams = Streams(lambda *wait: wait == skipped)
     with patch.object(offload, "streams", lambda _: streams):
-        trainer = runs.make_trainer(f"--bf16 {SMALL_BATCHES} {OFFLOAD} {flags}")
+        trainer = runs.make_trainer(f"--bf16 {SMALL_BATCHES} {OFFLOAD} {flags} {runs.UNCHECKED}")
     for _ in range(2):  # the first also grows the buffers
         with streams:
             trainer.optimizer.step()

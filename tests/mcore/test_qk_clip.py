@@ -114,7 +114,7 @@ def test_megatrons_packed_sequence_parameters_are_followed(ranks):
 
 
 def _steps_that_measure(flags):
-    trainer, counts = runs.make_trainer(flags), []
+    trainer, counts = runs.make_trainer(f"{flags} {runs.UNCHECKED}"), []
     for _ in range(4):
         with Collectives() as collectives:
             trainer.step()

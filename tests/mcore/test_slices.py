@@ -51,7 +51,7 @@ def _in_16_bits(flags, scale):
         return scale * experts * runs.gradient(key, shape, 0)
 
     with patch.dict(TRAITS, cpu=dataclasses.replace(TRAITS["cuda"], backend="gloo")):
-        trainer = runs.make_trainer(flags)
+        trainer = runs.make_trainer(f"{flags} {runs.UNCHECKED}")
     with Collectives() as collectives:
         runs.step_on(trainer, gradient)
     return runs.snapshot(trainer), sum(seen.ring_bytes for seen in collectives.seen if "alltoall" in seen.name)

@@ -18,6 +18,7 @@ BASE = f"""--num-layers 2 --hidden-size 32 --ffn-hidden-size 48 --num-attention-
     --num-query-groups 4 --seq-length 16 --micro-batch-size 2 --global-batch-size 8 --train-iters 100 --eval-iters 1
     --lr {LR} --lr-decay-style constant --weight-decay {WD}"""
 IN_16_BITS = "--muon-fp32-matmul-prec medium"  # what users get on an accelerator
+UNCHECKED = "--muon-check-interval 0"  # for a test that counts what an ordinary step does, in a first one
 LAYER_WISE = "--use-distributed-optimizer"
 OVERLAP = f"{LAYER_WISE} --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 2000"
 FORMATS = ["torch", "torch_dist"]
