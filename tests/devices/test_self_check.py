@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from mindspeed_muon.cli.bench.measures import Allocations
 from mindspeed_muon.cli.train import checkpoints
 from mindspeed_muon.core import copying, device
-from mindspeed_muon.core.self_check import SelfCheckError
+from mindspeed_muon.core.self_check import SelfCheckError, samples
 from mindspeed_muon.optim import Muon
 from tests.support import pool, runs, strict
 from tests.support.runs import IN_16_BITS, LAYER_WISE, LLAMA, OVERLAP, saving, sync, tp
@@ -187,7 +187,8 @@ def _cost_of_each_step(flags):
     trainer, costs = runs.make_trainer(flags), []
 
     def step(real=trainer.optimizer.step):
-        with FlopCounterMode(display=False) as flops, Allocations() as counted:
+        thinned = patch.object(samples, "_COMPARED_LINES", 4)  # as small a part as of a real matrix
+        with thinned, FlopCounterMode(display=False) as flops, Allocations() as counted:
             peak = device.peak_bytes(pool.DEVICE, real)
         costs.append((flops.get_total_flops(), counted.operations, peak))
         return (True,)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support import runs
+from tests.support import pool, runs
 from tests.support.runs import LAYER_WISE, LLAMA, MODES, MOE, OVERLAP, ep, pp, run, sync
 from tests.support.spies import Collectives
 
@@ -30,7 +30,7 @@ def _broadcasts_so_far(collectives):
 
 def _timeline(flags):
     """How many broadcasts had started at each point of a second step, and reductions by the last layer's backward."""
-    trainer = runs.make_trainer(flags)
+    trainer = runs.make_trainer(f"{flags} {runs.UNCHECKED}")
     trainer.step()
     layers, points = trainer.models[0].decoder.layers, {}
 
@@ -58,7 +58,7 @@ def test_weights_travel_during_the_forward_pass_and_gradients_during_the_backwar
 
 
 def _evaluate_straight_after_a_step(flags, how):
-    trainer = runs.make_trainer(flags)
+    trainer = runs.make_trainer(f"{flags} {runs.UNCHECKED}")
     trainer.step()
     if how == "hooks removed":
         trainer.chunks[0].disable_forward_pre_hook()
@@ -108,7 +108,7 @@ def _bytes_written():
 
 def _bytes_of_a_step_and_of_an_all_reduce(flags):
     trainer = runs.make_trainer(flags)
-    gradients = torch.zeros(sum(parameter.numel() for parameter in trainer.models[0].parameters()))
+    gradients = torch.zeros(sum(parameter.numel() for parameter in trainer.models[0].parameters())).to(pool.DEVICE)
     sent = []
     for action in (trainer.step, lambda: dist.all_reduce(gradients)):
         dist.barrier()

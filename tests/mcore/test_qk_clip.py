@@ -8,7 +8,7 @@ from torch import nn
 
 from tests.mcore.test_layouts import CALM, SP, assert_same_run
 from tests.mcore.test_recipes import LATENT, NO_POSITIONS
-from tests.support import latent, runs
+from tests.support import latent, pool, runs
 from tests.support.runs import LAYER_WISE, LLAMA, OVERLAP, pp, run, tp
 from tests.support.spies import Collectives
 
@@ -23,7 +23,7 @@ def _clip_on_given_maxima(flags, maxima, options):
     query, key = torch.zeros(1, 1, 8, size), torch.zeros(1, 1, groups, size)
     query[..., 0], key[..., 0] = torch.tensor(maxima) / getattr(attention.core_attention, "scale", size**-0.5), 1
     attention.core_attention.forward = lambda query, key: query
-    attention.core_attention(query, key)
+    attention.core_attention(query.to(pool.DEVICE), key.to(pool.DEVICE))
     trainer.optimizer.step()
     return runs.snapshot(trainer)
 
@@ -105,6 +105,7 @@ def _packed_maxima():
     query, key = torch.ones(6, 8, 4), torch.ones(6, 4, 4)
     query[4], key[0], query[2] = 3, 2, 50  # across sequences, and padding
     edges = {"cu_seqlens_q": torch.tensor([0, 2, 5]), "cu_seqlens_q_padded": torch.tensor([0, 3, 6])}
+    query, key, edges = query.to(pool.DEVICE), key.to(pool.DEVICE), {n: t.to(pool.DEVICE) for n, t in edges.items()}
     attention.core_attention(query, key, key, None, packed_seq_params=PackedSeqParams("thd", **edges))
     return probe.maxima(torch.device("cpu"))[0].tolist()
 
@@ -139,10 +140,10 @@ def test_context_parallelism_is_refused_where_the_kernel_tells_no_maximum(ranks)
 def _as_transformer_engine(model):
     """As Megatron wraps it from 0.16: a running maximum for each head."""
     core = model.decoder.layers[0].self_attention.core_attention
-    core.current_max_attn_logits, attend = torch.full((8,), 1e4), core.forward
+    core.current_max_attn_logits, attend = torch.full((8,), 1e4, device=pool.DEVICE), core.forward
 
     def forward(*args, **kwargs):
-        found = torch.arange(8.0) + 10 * torch.distributed.get_rank()
+        found = torch.arange(8.0, device=pool.DEVICE) + 10 * torch.distributed.get_rank()
         before = core.current_max_attn_logits
         core.current_max_attn_logits = found if before is None else torch.maximum(before, found)
         return attend(*args, **kwargs)

@@ -131,7 +131,7 @@ def test_each_matrix_is_orthogonalised_once_on_balanced_owners_in_two_collective
         shapes = [(16, 40), (40, 16), (24, 24)] * layers
         params = parameters(shapes)
         with FlopCounterMode(display=False) as alone:
-            train(Muon(params), params, [0])
+            train(Muon(params, check_interval=0), params, [0])
         costs = ranks(4, _costs, [(shape, *where) for shape in shapes])
         assert [each[:2] for each in costs] == [(alone.get_total_flops() / 4, 3)] * 4
 

@@ -24,6 +24,7 @@ _TOLERANCE = {"fp32": 0.01, "fp16": 0.05, "bf16": 0.1}  # of the step, by the pr
 _COARSENESS = {"fp32": 2**-6, "fp16": 0.5, "bf16": 2.0}  # of the rough computations, in units of bf16's rounding
 _ROUGH_TRIES = 8
 _SPREADS = 3  # a fault is a difference of this many times the largest that those show
+_ROWS_AT_ONCE = 512  # that are made rough, which bounds the temporaries
 _SPOT_CHECKED = 4  # rows and columns of each product
 
 
@@ -142,11 +143,14 @@ class _Expectation:
 
     def _roughened(self, x: Tensor, coarseness: float, attempt: int) -> Tensor:
         """With a multiple of bf16's rounding error. Each attempt rounds at another scale, and so errs otherwise."""
-        scale, wide = 1 + attempt / 9.7, x.to(torch.promote_types(x.dtype, torch.float32))
-        rounded = (wide * scale).bfloat16()
-        if self._sample.rule.batcher.iteration.dtype.itemsize == 2:  # and with coarser subnormal numbers than fp16's
-            rounded = (rounded / 16).half().to(wide.dtype) * 16
-        return torch.lerp(wide, rounded.to(wide.dtype) / scale, coarseness).to(x.dtype)
+        scale, result = 1 + attempt / 9.7, torch.empty_like(x)
+        for rows, target in zip(x.split(_ROWS_AT_ONCE), result.split(_ROWS_AT_ONCE), strict=True):
+            wide = rows.to(torch.promote_types(x.dtype, torch.float32))
+            rounded = (wide * scale).bfloat16()
+            if self._sample.rule.batcher.iteration.dtype.itemsize == 2:  # and with coarser subnormals than fp16's
+                rounded = (rounded / 16).half().to(wide.dtype) * 16
+            target.copy_(torch.lerp(wide, rounded.to(wide.dtype) / scale, coarseness))
+        return result
 
     def _joined(self, shard: Tensor) -> Tensor:
         if self._tp_group is None:
