@@ -107,7 +107,7 @@ def _packed_maxima():
     edges = {"cu_seqlens_q": torch.tensor([0, 2, 5]), "cu_seqlens_q_padded": torch.tensor([0, 3, 6])}
     query, key, edges = query.to(pool.DEVICE), key.to(pool.DEVICE), {n: t.to(pool.DEVICE) for n, t in edges.items()}
     attention.core_attention(query, key, key, None, packed_seq_params=PackedSeqParams("thd", **edges))
-    return probe.maxima(torch.device("cpu"))[0].tolist()
+    return probe.maxima(torch.device(pool.DEVICE))[0].tolist()
 
 
 def test_megatrons_packed_sequence_parameters_are_followed(ranks):
@@ -155,7 +155,7 @@ def _maxima_under_cp():
     trainer = runs.make_trainer(f"{STILL} --qk-clip", cp=2, prepare=_as_transformer_engine)
     trainer._run(trainer.text.training_batch(0), forward_only=False)
     core = trainer.models[0].decoder.layers[0].self_attention.core_attention
-    return trainer.optimizer._probe.maxima(torch.device("cpu"))[0].tolist(), core.current_max_attn_logits.tolist()
+    return trainer.optimizer._probe.maxima(torch.device(pool.DEVICE))[0].tolist(), core.current_max_attn_logits.tolist()
 
 
 def test_transformer_engines_maxima_serve_under_context_parallelism_and_the_hosts_own_count_goes_on(ranks):

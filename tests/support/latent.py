@@ -35,4 +35,4 @@ def use_latent_attention(model):
     spec = get_gpt_layer_local_spec(multi_latent_attention=True).submodules.self_attention
     spec.submodules.core_attention = PlainAttention
     for layer in model.decoder.layers:
-        layer.self_attention = build_module(spec, config=config, layer_number=layer.layer_number)
+        layer.self_attention = build_module(spec, config=config, layer_number=layer.layer_number).cuda()
