@@ -19,7 +19,6 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from mindspeed_muon.core.device import traits
 from mindspeed_muon.gloo import let_gloo_settle
 
 ROOT = Path(__file__).parents[2]
@@ -129,7 +128,7 @@ def reconnect():
         gc.collect()
     _connection["worlds"] += 1
     store = Path(_connection["folder"], str(_connection["worlds"])).as_uri()
-    backend, limit = traits(DEVICE).backend, timedelta(seconds=TIME_LIMIT)
+    backend, limit = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}[DEVICE], timedelta(seconds=TIME_LIMIT)
     dist.init_process_group(backend, store, limit, _connection["size"], _connection["rank"])
 
 
