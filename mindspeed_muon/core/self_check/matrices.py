@@ -93,8 +93,9 @@ class MatrixCheck:
         arrived = sent
         if self._group and any(patch.rank != sample.owner for sample in samples for patch in sample.patches):
             arrived = _Messages([(patch.rank, _message_size(sample, patch)) for sample, patch in incoming], rank, like)
-            sizes = ([side.counts[other] for other in range(self._group.size())] for side in (arrived, sent))
-            dist.all_to_all_single(arrived.buffer, sent.buffer, *sizes, group=self._group)
+            ranks = range(self._group.size())
+            receives, sends = ([side.counts[other] for other in ranks] for side in (arrived, sent))
+            dist.all_to_all_single(arrived.buffer, sent.buffer, receives, sends, group=self._group)
         del sent
         if own is None:
             return None
