@@ -234,7 +234,7 @@ MuonConfig.__init__ = _noting_what_is_given(MuonConfig.__init__)  # type: ignore
 def configured(values: Mapping[str, Any], given: Iterable[str], will_load: bool = False) -> MuonConfig:
     """A config of these values, of which the user chose only the `given` ones."""
     given, awaiting = frozenset(given), {}
-    for name, cause, reason in conflicts(_DEFAULTS | dict(values)) if will_load else ():
+    for name, cause, reason in conflicts(DEFAULTS | dict(values)) if will_load else ():
         if reason.startswith("without") and cause in UPDATE_SETTINGS and cause not in given:
             awaiting[name] = values[name]
     config = MuonConfig(**{name: value for name, value in values.items() if name not in awaiting})
@@ -280,7 +280,7 @@ _CONFLICTS = (
 )
 
 SETTINGS = {setting.name: setting.metadata for setting in fields(MuonConfig)}
-_DEFAULTS = {name: getattr(MuonConfig, name) for name in SETTINGS}
+DEFAULTS = {name: getattr(MuonConfig, name) for name in SETTINGS}
 CHOICES = {name: about["values"].choices for name, about in SETTINGS.items() if about["values"].choices}
 UPDATE_SETTINGS = [name for name, about in SETTINGS.items() if about["shapes_update"]]
 ADAM_DEFAULTS = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_eps": 1e-8}

@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_muon.config import Values, integer_from
-from mindspeed_muon.core.device import scratch_bytes
 from mindspeed_muon.core.engine import Engine
 from mindspeed_muon.core.memory import IN_BF16
 from mindspeed_muon.core.plan.balance import Replicas
@@ -22,7 +21,7 @@ from mindspeed_muon.core.plan.ownership import plan_ownership
 from mindspeed_muon.core.plan.records import Record
 from mindspeed_muon.core.plan.storage import Shard, Storage
 from mindspeed_muon.core.rules import Muon, Rates, Rule
-from mindspeed_muon.core.self_check import Schedule, Spread, StepCheck, Stepped, weights
+from mindspeed_muon.core.self_check import Schedule
 from mindspeed_muon.core.state import Keeping, State
 from mindspeed_muon.optim import (
     checks,
@@ -49,7 +48,7 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
     _join_watch: surroundings.JoinWatch | None = None
     _idle_steps = 0  # in which some parameter had no gradient
     _steps_taken = 0  # by this object
-    _step_check: StepCheck | None = None  # during a step that is checked
+    _step_check: self_check.CheckedStep | None = None  # during a step that is checked
     _keeping = Keeping()  # not an option of the groups, which a state dict would overwrite
 
     def __init__(
@@ -165,7 +164,9 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
             raise ValueError("sparse gradients are not supported; make the embedding with sparse=False")
         self._checks.require_no_failure()
         self._steps_taken += 1
-        self._step_check = StepCheck(self._steps_taken) if self._checks_this_step() else None
+        self._step_check = None
+        if self_check.is_due(self._checks, self._steps_taken, self.param_groups):
+            self._step_check = self_check.CheckedStep(self._steps_taken, self.param_groups, bool(self._keeping.in_bf16))
         if any(map(dtensors.is_dtensor, everything)):
             self._step_dtensors()
         shared = {parameter for parameter in everything if self._is_shared(parameter)}
@@ -178,45 +179,17 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
             self._update(group, parameters, [parameter.grad for parameter in parameters])
         if self._step_check:
             check, self._step_check = self._step_check, None
-            named = {name: parameter for parameter, name in self._names().items()}
-            in_common = {name: parameter for name, parameter in named.items() if parameter in shared}
-            self_check.conclude(check, self._checks, self._steps_taken, named, in_common, self._ranks)
-
-    def _checks_this_step(self) -> bool:
-        """Not one that moves nothing, as the first of a warm-up may."""
-        if not self._checks.is_due(self._steps_taken) or any(parameter.is_meta for parameter, _ in self._members()):
-            return False
-        return any(group["lr"] > 0 for group in self.param_groups)
-
-    def _names(self) -> dict[Tensor, str]:
-        places = ((n, g, i, p) for n, g in enumerate(self.param_groups) for i, p in enumerate(g["params"]))
-        return {p: f"in group {number}, {checks.name_of(group, index)}" for number, group, index, p in places}
+            check.conclude(self._checks, shared, self._ranks)
 
     def _run(self, work: sharded.Work, follows: bool = False) -> None:
         """On this rank alone."""
         check = None if follows else self._step_check
         if check:
-            self._watch(work)
+            check.watch(work)
         self._engine(work.rule, work.records, follows).step(work.states, work.gradients, work.rates)
         if check:
-            self._compare([work])
+            check.compare([work])
         self._count_step(work)
-
-    def _watch(self, work: sharded.Work, spread: Spread | None = None) -> None:
-        assert self._step_check is not None
-        names, is_narrow = self._names(), bool(self._keeping.in_bf16)
-        each = zip(work.parameters, work.records, work.states, work.gradients, strict=True)
-        stepped = [Stepped(names[p], r, work.rule, work.rates, state, g, is_narrow) for p, r, state, g in each]
-        self._step_check.watch(stepped, spread)
-
-    def _compare(self, works: Sequence[sharded.Work]) -> None:
-        assert self._step_check is not None
-        self._step_check.compare()
-        names = self._names()
-        for work in works:
-            states = {names[parameter]: state for parameter, state in zip(work.parameters, work.states, strict=True)}
-            scratch = scratch_bytes(work.states[0].weight.device.type)
-            weights.compare_with_masters(states, scratch, self._step_check.findings)
 
     def _is_shared(self, parameter: Tensor) -> bool:
         """Whether the replicas share its update. Each takes all of one that their process group cannot send."""
@@ -264,9 +237,9 @@ class EngineOptimizer(torch.optim.Optimizer, ABC):
                     together.append(work)
                 else:
                     self._run(work)
-        self._sharded_step(together, self._watch if self._step_check else None)
+        self._sharded_step(together, self._step_check.watch if self._step_check else None)
         if self._step_check:
-            self._compare(together)
+            self._step_check.compare(together)
         for work in together:
             self._count_step(work)
 

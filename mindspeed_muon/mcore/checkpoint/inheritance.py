@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from mindspeed_muon.config import (
     ADAM_DEFAULTS,
     ADAMW_RMS,
+    DEFAULTS,
     HOST_DEFAULTS,
     UPDATE_SETTINGS,
-    MuonConfig,
     adjusted,
     as_typed,
     conflicts,
@@ -26,7 +26,6 @@ from mindspeed_muon.notices import notify
 if TYPE_CHECKING:
     from mindspeed_muon.mcore.optimizer import MuonOptimizer
 
-_DEFAULTS = {name: getattr(MuonConfig, name) for name in UPDATE_SETTINGS}
 _ASKED_FOR = ("declared", flag("include"), flag("exclude"))  # the reasons for a rule that are not the router's own
 
 
@@ -49,7 +48,7 @@ def inherit(optimizer: "MuonOptimizer", header: Mapping[str, Any]) -> None:
         _set_on_host(optimizer, owned.host_settings)
         if not words:
             raise
-        undoing = " ".join(as_typed(name, (_DEFAULTS | HOST_DEFAULTS)[name]) for name in inherited)
+        undoing = " ".join(as_typed(name, (DEFAULTS | HOST_DEFAULTS)[name]) for name in inherited)
         raise CheckpointError(
             f"the checkpoint was saved with {words}, which a resume keeps unless you type otherwise ({undoing}). "
             f"Here: {error}"
@@ -99,7 +98,7 @@ def tell_changes(owned: RankState, header: Mapping[str, Any]) -> None:
 
 def _saved_settings(header: Mapping[str, Any]) -> dict[str, Any]:
     """As this release would spell them. A setting that the writer did not have yet stood at its default."""
-    saved: dict[str, Any] = _DEFAULTS | header["settings"]
+    saved: dict[str, Any] = DEFAULTS | header["settings"]
     if saved["match_adamw_rms"] and saved["extra_scale_factor"] != 1:  # versions 1 and 2 multiplied the two
         saved.update(match_adamw_rms=False, extra_scale_factor=saved["extra_scale_factor"] * ADAMW_RMS)
     return saved
@@ -115,7 +114,7 @@ def _inherited_values(owned: RankState, saved: Mapping[str, Any]) -> dict[str, A
         values["tp_mode"] = "duplicated"  # `blockwise` was saved without TP, where it took whole matrices
     for name, _, _ in list(conflicts(vars(own) | values)):
         if name not in given:
-            values[name] = _DEFAULTS[name]
+            values[name] = DEFAULTS[name]
     return values
 
 
