@@ -69,6 +69,9 @@ class _StateOnCpu(torch.optim.Optimizer):
     """It has its moments from the start, so the host makes none on the device, and it never moves them there."""
 
     def __init__(self, adam: torch.optim.Optimizer) -> None:
+        # The distributed Adam's master of an fp32 weight is a view of it that autograd tracks, and so forbids to fill.
+        for group in adam.param_groups:
+            group["params"] = [master if master.is_leaf else master.detach() for master in group["params"]]
         super().__init__(adam.param_groups, adam.defaults)
         for master in (master for group in self.param_groups for master in group["params"]):
             self.state[master] = {name: _zeros(master.shape) for name in (EXP_AVG, EXP_AVG_SQ)}
