@@ -79,7 +79,7 @@ class MuonConfig:
     Args:
         recipe: The name of a set of settings, which also turns `layer_wise` on. Those that are passed win over it.
         variant, momentum, beta2, nesterov, cautious_wd: The rule for matrices.
-        scale_mode, extra_scale_factor, match_adamw_rms, lr, weight_decay: The size of their steps, and their decay.
+        scale_mode, extra_scale_factor, match_adamw_rms, lr, mup_rate, weight_decay: Their steps' size, and their decay.
         split_qkv, split_glu, split_per_head, split_mla, split_in_proj, blocks: How fused weights are cut up.
         exclude, include: Shell patterns that move parameters to the scalar rule, or to Muon.
         coefficient_type, num_ns_steps: Newton-Schulz's coefficient table and number of steps.
@@ -115,6 +115,7 @@ class MuonConfig:
         False, SWITCH, "Take steps of AdamW's size, so that its learning rate and weight decay carry over."
     )
     lr: float | None = _setting(None, POSITIVE, "Peak learning rate of the matrices, on the schedule of --lr.")
+    mup_rate: bool = _setting(False, SWITCH, "Under --use-mup, give the matrices the rate of Adam's hidden weights.")
     weight_decay: float | None = _setting(None, NON_NEGATIVE, "A constant weight decay for the matrices alone.")
 
     split_qkv: bool = _setting(True, SWITCH, "Orthogonalise a fused QKV weight as one matrix, not as Q, K and V.")

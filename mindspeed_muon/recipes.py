@@ -13,6 +13,7 @@ _MOONLIGHT: dict[str, Any] = {
     "match_adamw_rms": True,
     "scale_mode": "spectral",
     "extra_scale_factor": 1.0,
+    "mup_rate": True,
     "coefficient_type": "simple",
     "num_ns_steps": 5,
     "split_qkv": True,

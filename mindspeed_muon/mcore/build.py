@@ -27,14 +27,7 @@ from mindspeed_muon.mcore.checkpoint.header import host_settings
 from mindspeed_muon.mcore.host import Host
 from mindspeed_muon.mcore.inner_optimizer import InnerOptimizer
 from mindspeed_muon.mcore.optimizer import MuonOptimizer, Parts
-from mindspeed_muon.mcore.parameter_groups import (
-    Grouping,
-    Overrides,
-    hide_decisions,
-    is_qk_norm,
-    mup_width_of,
-    show_decisions,
-)
+from mindspeed_muon.mcore.parameter_groups import Grouping, Overrides, hide_decisions, is_qk_norm, show_decisions
 from mindspeed_muon.mcore.qk_clip.clip import LogitProbe
 from mindspeed_muon.mcore.quantized import QuantizedWeights, check_buffers
 from mindspeed_muon.mcore.routing.doubts import why_not_routed
@@ -98,7 +91,7 @@ def examine(
         if config.use_distributed_optimizer or chunks[0].ddp_config.use_distributed_optimizer:
             muon = adjusted(muon, layer_wise=True)
         host.check(muon, config, chunks[0].ddp_config, chunks[0].config)
-        width = mup_width_of(chunks[0].config)
+        width = float(chunks[0].config.mup_width_mult) if getattr(chunks[0].config, "use_mup", False) else None
         grouping = Grouping(config, muon, overrides, host.scheduler_applies_lr_mult, dict(kept_rules or {}), width)
         router = Router(muon, host.layouts, topology, grouping.declared_muon, grouping.kept_rules)
         hide_decisions(chunks)
@@ -135,7 +128,7 @@ def examine(
         host_settings(config),
         grouping.kept_rules,
     )
-    _check_requests(owned, router, has_attention=bool(probe.attentions))
+    _check_requests(owned, router, grouping, has_attention=bool(probe.attentions))
     _check_partners(owned)
     owned.doubt = why_not_routed(trainable)
     return owned, grouping, probe
@@ -221,11 +214,13 @@ def _check_parameters(trainable: Sequence[ModelParameter], chunks: Sequence[Any]
             raise ValueError(f"{parameter.spec.name} is {parameter.tensor.dtype}; Muon trains fp32 and bf16 parameters")
 
 
-def _check_requests(owned: RankState, router: Router, has_attention: bool) -> None:
-    muon, found = owned.config, {"--qk-clip": has_attention}
+def _check_requests(owned: RankState, router: Router, grouping: Grouping, has_attention: bool) -> None:
+    muon, found = owned.config, {"--qk-clip": has_attention, "--muon-mup-rate": grouping.takes_mups_rate}
     found["--apply-wd-to-qk-layernorm"] = any(is_qk_norm(parameter.placed) for parameter in owned.trainable)
     used = set().union(*gather(router.used | {flag for flag, is_found in found.items() if is_found}))
     wanted = router.requests() | ({"--qk-clip": "the model has no attention layer"} if muon.qk_clip else {})
+    if muon.mup_rate:
+        wanted["--muon-mup-rate"] = "it needs --use-mup, the spectral scale, and no --muon-lr"
     owned.skipped = [name for name in COVERED if muon.is_from_recipe(name) and flag(name) in wanted.keys() - used]
     for request, meaning in wanted.items():
         if request not in used and request not in map(flag, owned.skipped):

@@ -51,7 +51,7 @@ class Grouping:
     overrides: Overrides
     scheduler_applies_lr_mult: bool
     kept_rules: dict[str, bool]  # from a checkpoint
-    mup_width: float
+    mup_width: float | None  # what muP divides the rate of Adam's hidden weights by; None without muP
 
     def declared_muon(self, placed: PlacedParameter) -> bool | None:
         rule = self.overrides(placed).get("optimizer")
@@ -104,7 +104,7 @@ class Grouping:
         has_matrix_rate = key.is_matrix and "max_lr" not in group
         if has_matrix_rate and self.muon.lr is not None:
             group, peak = ScaledGroup(group, peak_lr=self.muon.lr * factor), self.muon.lr
-        elif has_matrix_rate and self._takes_mups_rate():
+        elif has_matrix_rate and self.takes_mups_rate and self.mup_width and self.mup_width != 1:
             group, peak = ScaledGroup(group, lr_factor=factor / self.mup_width), (peak or 0.0) / self.mup_width
         elif factor != 1:
             group = ScaledGroup(group, lr_factor=factor)
@@ -112,14 +112,11 @@ class Grouping:
         group["lr"] = (peak or 0.0) * key.lr_mult
         return group
 
-    def _takes_mups_rate(self) -> bool:
-        """A recipe's steps are Adam's, and so must shrink with the width. The other scale modes do that themselves."""
-        return self.mup_width != 1 and self.muon.recipe is not None and self.muon.scale_mode == "spectral"
-
-
-def mup_width_of(model_config: Any) -> float:
-    """What muP divides the rate of Adam's hidden weights by."""
-    return float(model_config.mup_width_mult) if getattr(model_config, "use_mup", False) else 1.0
+    @property
+    def takes_mups_rate(self) -> bool:
+        """Steps of Adam's size must shrink with the width. The other scale modes do that themselves."""
+        has_adams_rate = self.muon.lr is None and self.muon.scale_mode == "spectral"
+        return self.muon.mup_rate and has_adams_rate and self.mup_width is not None
 
 
 def show_decisions(parameters: Iterable[ModelParameter]) -> None:

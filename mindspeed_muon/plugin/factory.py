@@ -68,7 +68,7 @@ def muon_factory(host_factory: Callable[..., Any], current_args: Callable[[], ob
         if _is_on("muon_to_adam", options, config):
             raise ValueError("--muon-to-adam has no effect without --optimizer adam; choose that, or remove it")
         if from_adam and not muon.recipe:
-            muon = _with_adams_step_size(muon, config, named["model_chunks"][0].config)
+            muon = _with_adams_step_size(muon, named["model_chunks"][0].config)
         optimizer = host.build_optimizer(config, muon=muon, **named)
         optimizer.new_hosts_adam = lambda distributed: host_factory(_for_adam(config, distributed), *args, **kwargs)
         optimizer.command_line = current_args() or options  # not a copy: a resume puts what it inherits there
@@ -101,15 +101,13 @@ def _another_optimizer(optimizer: Any, options: object, config: Any) -> Any:
     return optimizer
 
 
-def _with_adams_step_size(muon: MuonConfig, config: Any, model_config: Any) -> MuonConfig:
+def _with_adams_step_size(muon: MuonConfig, model_config: Any) -> MuonConfig:
     """Keep Adam's step size unless a scale is given. Under muP, Adam's matrices had a rate of their own."""
     has_own_scale = muon.given.intersection(STEP_SIZE) and not muon.match_adamw_rms
     if muon.variant == "hyperball" or "lr" in muon.given or has_own_scale:
         return muon
-    from mindspeed_muon.mcore.parameter_groups import mup_width_of  # imports Megatron
-
-    width = mup_width_of(model_config)
-    return adjusted(muon, match_adamw_rms=True, lr=None if width == 1 else config.lr / width)
+    mup_rate = muon.mup_rate if "mup_rate" in muon.given else bool(getattr(model_config, "use_mup", False))
+    return adjusted(muon, match_adamw_rms=True, mup_rate=mup_rate)
 
 
 def _for_adam(config: Any, distributed: bool) -> Any:

@@ -213,16 +213,27 @@ MuonOptimizer.step = step
 """
 
 
-def test_under_mup_a_recipe_keeps_adams_share_of_the_rate_through_a_resume(run, tmp_path):
+@pytest.mark.parametrize(
+    ("chosen", "from_adam", "share"),
+    [
+        ("--muon-recipe standard --muon-match-adamw-rms", False, 1 / 4),
+        ("--muon-match-adamw-rms --muon-from-adam", True, 1 / 4),
+        ("--muon-match-adamw-rms", False, 1),
+    ],
+)
+def test_under_mup_the_matrices_share_of_the_rate_lasts_through_a_resume(run, tmp_path, chosen, from_adam, share):
     if run.release < 17:
         pytest.skip("Megatron has muP from 0.17")
     flags = f"{PRETRAINED['ep']} --expert-model-parallel-size 1 --use-mup --mup-base-hidden-size 2"
-    flags += f" --lr-decay-style constant --exit-interval 1 --save-interval 1 --save {tmp_path}"
-    first = run(f"{flags} --lr 4e-3 --muon-recipe standard --muon-match-adamw-rms", 1, after=MUP_SET_UP + PRINT_RATE)
-    assert first.values("matrices' rate") == [pytest.approx(4e-3 / 4)], first.text[-4000:]
-    flags += f" --load {tmp_path} --optimizer muon --lr 2e-3 --override-opt_param-scheduler"
+    flags += f" --lr-decay-style constant --exit-interval 1 --save-interval 1 --save {tmp_path} --load {tmp_path}"
+    if from_adam:
+        adam = run(f"{flags} --lr 4e-3 --optimizer adam", 1, after=MUP_SET_UP)
+        assert adam.status == 0, adam.text[-4000:]
+    first = run(f"{flags} --lr 4e-3 {chosen}", 1, after=MUP_SET_UP + PRINT_RATE)
+    assert first.values("matrices' rate") == [pytest.approx(4e-3 * share)], first.text[-4000:]
+    flags += " --optimizer muon --lr 2e-3 --override-opt_param-scheduler"
     resumed = run(flags, 1, after=MUP_SET_UP + PRINT_RATE)
-    assert resumed.values("matrices' rate") == [pytest.approx(2e-3 / 4)], resumed.text[-4000:]
+    assert resumed.values("matrices' rate") == [pytest.approx(2e-3 * share)], resumed.text[-4000:]
 
 
 @pytest.mark.parametrize("form", ["torch", "torch_dist"])
@@ -326,6 +337,35 @@ def test_with_every_matrix_excluded_a_run_from_adam_is_adams_own(run, tmp_path, 
     ours = run(f"{flags} --load {tmp_path}/adam --optimizer muon --muon-from-adam --muon-exclude *")
     assert_ends_as(ours, {name: adam.values(name) for name in ("lm loss", "grad norm", "params norm")}, 1.1e-3)
     assert ours.values("learning rate") == adam.values("learning rate")[3:]
+
+
+FINAL_NORM_IN_FP32 = """
+from megatron.core.transformer.module import Float16Module
+def narrow(self, config, module, real=Float16Module.__init__):
+    real(self, config, module)
+    module.decoder.final_layernorm.float()
+Float16Module.__init__ = narrow
+"""
+
+
+@pytest.mark.parametrize("form", ["distributed, torch_dist", "distributed, torch"])
+@pytest.mark.parametrize("in_fp32", ["all", "the final norm"])
+def test_weights_in_fp32_go_from_the_distributed_adam_and_back(run, tmp_path, form, in_fp32):
+    if not (MEGATRON_LM or (form, in_fp32) == ("distributed, torch_dist", "all")):
+        pytest.skip("the other cases run with the host tests")
+    if in_fp32 != "all" and run.release < 17:
+        pytest.skip("this release's distributed Adam cannot save a model of two dtypes")
+    model, after = (SWITCHING.replace("--bf16", ""), "") if in_fp32 == "all" else (SWITCHING, FINAL_NORM_IN_FP32)
+    flags = f"{model} {FROM_ADAM[form]}"
+    whole = run(flags, after=after)
+    flags += f" --save {tmp_path} --load {tmp_path}"
+    assert run(f"{flags} --exit-interval 3", after=after).status == 0
+    ours = run(f"{flags} --exit-interval 5 --optimizer muon --muon-from-adam --muon-exclude *", after=after)
+    back = run(f"{flags} --muon-to-adam", after=after)
+    assert (ours.status, back.status) == (0, 0), ours.text[-3000:] + back.text[-3000:]
+    norms = ours.values("grad norm") + back.values("grad norm")
+    assert norms == pytest.approx(whole.values("grad norm")[3:], rel=2e-3)
+    assert back.losses == pytest.approx(whole.losses[5:], rel=1e-4)
 
 
 def test_adam_fine_tunes_from_a_muon_checkpoint_and_a_switch_needs_a_resume(run, tmp_path):

@@ -58,6 +58,7 @@ def uninterrupted(ranks, directory, flags, form):
 def test_the_recipes_leave_out_only_what_the_model_has_no_use_for():
     typed = " ".join(RECIPES.values()).replace("-no-", "-").replace("-", "_")
     assert [name for name in UPDATE_SETTINGS if f"_{name} " not in typed] == [
+        "mup_rate",
         "split_mla",
         "split_in_proj",
         "apply_wd_to_qk_layernorm",
