@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from mindspeed_muon.config import MuonConfig, adjusted
+from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.config.resolving import adjusted
 from mindspeed_muon.core.offload import Offload
 from mindspeed_muon.core.plan.specs import ParamSpec
 from mindspeed_muon.core.rules import Rule

@@ -11,7 +11,10 @@ import torch
 from megatron.core.config_logger import has_config_logger_enabled, log_config_to_disk
 from megatron.core.distributed import DistributedDataParallel
 
-from mindspeed_muon.config import MuonConfig, adjusted, flag, with_recipes_part
+from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.config.recipes import COVERED
+from mindspeed_muon.config.resolving import adjusted, with_recipes_part
+from mindspeed_muon.config.spelling import flag
 from mindspeed_muon.core.agreement import failing_together, gather
 from mindspeed_muon.core.device import require_triton
 from mindspeed_muon.core.plan.balance import Replicas
@@ -35,7 +38,6 @@ from mindspeed_muon.mcore.routing.router import ModelParameter, Router
 from mindspeed_muon.mcore.shards import RankState
 from mindspeed_muon.mcore.topology import Topology
 from mindspeed_muon.notices import notify
-from mindspeed_muon.recipes import COVERED
 
 _ATTRIBUTE = "muon_optimizer"
 

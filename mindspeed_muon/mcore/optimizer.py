@@ -10,7 +10,8 @@ import torch
 from megatron.core.optimizer.optimizer import MegatronOptimizer
 from torch import Tensor
 
-from mindspeed_muon.config import MuonConfig, adjusted
+from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.config.resolving import adjusted
 from mindspeed_muon.core.agreement import failing_together, gather
 from mindspeed_muon.core.self_check import Schedule, StepCheck
 from mindspeed_muon.core.state import MASTER

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindspeed_muon.config import NON_NEGATIVE, Values
+from mindspeed_muon.config.values import NON_NEGATIVE, Values
 from mindspeed_muon.core import rules
 from mindspeed_muon.core.orthogonalize.coefficients import ADAMUON
 from mindspeed_muon.core.plan.specs import ParamSpec

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_muon.config import Values, integer_from
+from mindspeed_muon.config.values import Values, integer_from
 from mindspeed_muon.core.engine import Engine
 from mindspeed_muon.core.exchange import Ranks
 from mindspeed_muon.core.memory import IN_BF16

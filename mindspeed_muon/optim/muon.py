@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_muon.config import CHOICES, FRACTION, NON_NEGATIVE, STEP_COUNT, Values, is_finite
+from mindspeed_muon.config.settings import CHOICES
+from mindspeed_muon.config.values import FRACTION, NON_NEGATIVE, STEP_COUNT, Values, is_finite
 from mindspeed_muon.core import rules
 from mindspeed_muon.core.engine import Engine
 from mindspeed_muon.core.orthogonalize.coefficients import Coefficients, usual_steps, why_unsound

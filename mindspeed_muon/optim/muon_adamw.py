@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_muon.config import ADAMW_RMS, CHOICES, FRACTION, NON_NEGATIVE, POSITIVE, STEP_COUNT, Values, integer_from
+from mindspeed_muon.config.settings import ADAMW_RMS, CHOICES
+from mindspeed_muon.config.values import FRACTION, NON_NEGATIVE, POSITIVE, STEP_COUNT, Values, integer_from
 from mindspeed_muon.core import rules
 from mindspeed_muon.core.device import scratch_bytes
 from mindspeed_muon.core.orthogonalize.coefficients import NANOCHAT, coefficients, usual_steps

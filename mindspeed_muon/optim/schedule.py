@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from mindspeed_muon.config import NON_NEGATIVE, POSITIVE, integer_from
+from mindspeed_muon.config.values import NON_NEGATIVE, POSITIVE, integer_from
 from mindspeed_muon.optim.grouping import checks
 
 

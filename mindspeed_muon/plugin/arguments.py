@@ -4,17 +4,9 @@ from argparse import SUPPRESS, Action, ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import Any
 
-from mindspeed_muon.config import (
-    CHOICES,
-    HOST_DEFAULTS,
-    SETTINGS,
-    UPDATE_SETTINGS,
-    MuonConfig,
-    destination,
-    flag,
-    host_flag,
-    off_flag,
-)
+from mindspeed_muon.config.of_host import HOST_DEFAULTS
+from mindspeed_muon.config.settings import CHOICES, SETTINGS, UPDATE_SETTINGS, MuonConfig
+from mindspeed_muon.config.spelling import destination, flag, host_flag, off_flag
 from mindspeed_muon.hosts.megatron.settings import OPTIMIZER_NAMES, RECIPE, TYPED
 from mindspeed_muon.patching import mix_in
 

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any, NoReturn
 
 from mindspeed_muon import flag_files
-from mindspeed_muon.config import host_flag
+from mindspeed_muon.config.spelling import host_flag
 from mindspeed_muon.flag_files import limits
 from mindspeed_muon.flag_files.errors import locate
 from mindspeed_muon.hosts.megatron.settings import OPTIMIZER_NAMES, TYPED, choose_for_recipe

@@ -8,7 +8,9 @@ from functools import wraps
 from typing import Any
 
 from mindspeed_muon import hosts
-from mindspeed_muon.config import STEP_SIZE, MuonConfig, adjusted, host_flag
+from mindspeed_muon.config.resolving import adjusted
+from mindspeed_muon.config.settings import STEP_SIZE, MuonConfig
+from mindspeed_muon.config.spelling import host_flag
 from mindspeed_muon.hosts.megatron import memory_flags
 from mindspeed_muon.hosts.megatron.config_fields import add_fields
 from mindspeed_muon.hosts.megatron.settings import (

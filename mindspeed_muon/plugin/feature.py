@@ -7,7 +7,7 @@ from argparse import ArgumentParser
 from collections.abc import Callable
 from typing import Any
 
-from mindspeed_muon.config import flag
+from mindspeed_muon.config.spelling import flag
 from mindspeed_muon.hosts.megatron import memory_flags, releases, settings
 from mindspeed_muon.hosts.megatron.refusals import refuse_unsupported
 from mindspeed_muon.hosts.megatron.settings import is_selected

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from mindspeed_muon.config import host_flag
+from mindspeed_muon.config.spelling import host_flag
 from mindspeed_muon.hosts.megatron.memory_flags import hide_from_mindspeed
 
 

@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import Any
 
 from mindspeed_muon import hosts
-from mindspeed_muon.config import as_typed
+from mindspeed_muon.config.spelling import as_typed
 from mindspeed_muon.hosts.megatron.settings import is_selected
 from mindspeed_muon.hosts.mindspeed_mm import flags
 from mindspeed_muon.hosts.mindspeed_mm.refusals import refused_features

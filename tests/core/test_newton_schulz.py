@@ -3,7 +3,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from mindspeed_muon import MuonConfig
-from mindspeed_muon.config import CHOICES
+from mindspeed_muon.config.settings import CHOICES
 from mindspeed_muon.core.device import fp32_products
 from mindspeed_muon.core.orthogonalize.coefficients import coefficients
 from mindspeed_muon.core.orthogonalize.newton_schulz import NewtonSchulz

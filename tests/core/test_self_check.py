@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mindspeed_muon import MuonConfig
-from mindspeed_muon.config import CHOICES
+from mindspeed_muon.config.settings import CHOICES
 from mindspeed_muon.core.engine import Engine
 from mindspeed_muon.core.memory import IN_BF16
 from mindspeed_muon.core.orthogonalize.newton_schulz import NewtonSchulz

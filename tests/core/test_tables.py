@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mindspeed_muon.config import CHOICES
+from mindspeed_muon.config.settings import CHOICES
 from mindspeed_muon.optim import Muon
 from tests.support import formulas
 

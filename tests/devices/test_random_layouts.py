@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from mindspeed_muon.config import CHOICES
+from mindspeed_muon.config.settings import CHOICES
 from tests.support import formulas, runs
 from tests.support.runs import IN_16_BITS, LAYER_WISE, LLAMA, MODES, MOE, OVERLAP, ep, pp, run, sync, tp
 

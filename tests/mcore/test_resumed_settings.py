@@ -11,9 +11,9 @@ from megatron.core import dist_checkpointing
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 
-from mindspeed_muon import recipes
 from mindspeed_muon.cli.train import checkpoints
-from mindspeed_muon.config import SETTINGS, UPDATE_SETTINGS
+from mindspeed_muon.config import recipes
+from mindspeed_muon.config.settings import SETTINGS, UPDATE_SETTINGS
 from mindspeed_muon.mcore.checkpoint.header import CheckpointError
 from tests.support import formulas, runs, whole
 from tests.support.runs import FORMATS, LAYER_WISE, LLAMA, LR, WD, run, saving, sync, tp

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from mindspeed_muon import recipes
+from mindspeed_muon.config import recipes
 from mindspeed_muon.optim import MuonAdamW
 from tests.optim.problems import history, through_a_file
 from tests.support import formulas

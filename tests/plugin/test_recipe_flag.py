@@ -5,9 +5,9 @@ from argparse import Namespace
 
 import pytest
 
-from mindspeed_muon.config import DEFAULTS, MuonConfig
+from mindspeed_muon.config.recipes import COVERED, RECIPES
+from mindspeed_muon.config.settings import DEFAULTS, MuonConfig
 from mindspeed_muon.hosts.megatron.settings import TYPED, config_from
-from mindspeed_muon.recipes import COVERED, RECIPES
 from tests.support.flags import validated
 
 

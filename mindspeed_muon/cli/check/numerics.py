@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_muon.config import CHOICES, MuonConfig
+from mindspeed_muon.config.settings import CHOICES, MuonConfig
 from mindspeed_muon.core.agreement import gather
 from mindspeed_muon.core.device import fp32_products, traits
 from mindspeed_muon.core.engine import Engine

@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 from mindspeed_muon.cli.bench.timing import interleaved
 from mindspeed_muon.cli.check.training import OVERLAP, make_trainer
-from mindspeed_muon.config import CHOICES, MuonConfig, flag
+from mindspeed_muon.config.settings import CHOICES, MuonConfig
+from mindspeed_muon.config.spelling import flag
 from mindspeed_muon.core.agreement import gather
 from mindspeed_muon.core.device import traits
 from mindspeed_muon.core.engine import Engine

@@ -12,7 +12,7 @@ from mindspeed_muon import hosts
 from mindspeed_muon.cli.check.numerics import require
 from mindspeed_muon.cli.train import arguments, checkpoints, switch_on
 from mindspeed_muon.cli.train.trainer import Trainer
-from mindspeed_muon.config import CHOICES
+from mindspeed_muon.config.settings import CHOICES
 from mindspeed_muon.core.agreement import failing_together, gather
 from mindspeed_muon.core.self_check import SelfCheckError
 from mindspeed_muon.hosts.megatron.behaviours import require_all

@@ -15,7 +15,8 @@ from mindspeed_muon.cli.plan.costs import StageModel
 from mindspeed_muon.cli.plan.launch import Launch
 from mindspeed_muon.cli.plan.stage_model import stage_model
 from mindspeed_muon.cli.plan.stand_in_ranks import Finish
-from mindspeed_muon.config import MuonConfig, flag
+from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.config.spelling import flag
 from mindspeed_muon.hosts.megatron.refusals import refuse_unsupported
 
 

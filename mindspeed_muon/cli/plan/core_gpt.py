@@ -13,7 +13,8 @@ from mindspeed_muon import hosts
 from mindspeed_muon.cli.plan import local_layers, repeated_experts
 from mindspeed_muon.cli.plan.stand_in_ranks import describe
 from mindspeed_muon.cli.train import model
-from mindspeed_muon.config import SETTINGS, MuonConfig, adjusted
+from mindspeed_muon.config.resolving import adjusted
+from mindspeed_muon.config.settings import SETTINGS, MuonConfig
 
 _LATENT = ("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim")
 _GROUPS = (*model.LAYOUT, "context_parallel_size", "num_distributed_optimizer_instances")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mindspeed_muon.config import ADAMW_RMS, MuonConfig
+from mindspeed_muon.config.settings import ADAMW_RMS, MuonConfig
 from mindspeed_muon.core.device import scratch_bytes
 from mindspeed_muon.core.orthogonalize.coefficients import ADAMUON, coefficients
 from mindspeed_muon.core.orthogonalize.newton_schulz import NewtonSchulz

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from mindspeed_muon.config import HOST_DEFAULTS, SETTINGS, MuonConfig, destination
+from mindspeed_muon.config.of_host import HOST_DEFAULTS
+from mindspeed_muon.config.settings import SETTINGS, MuonConfig
+from mindspeed_muon.config.spelling import destination
 from mindspeed_muon.hosts.megatron.settings import ALIASES, TYPED
 
 _SETTINGS = {destination(name): getattr(MuonConfig, name) for name in SETTINGS if name != "layer_wise"}

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from mindspeed_muon.config import MuonConfig, destination, flag, host_flag
+from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.config.spelling import destination, flag, host_flag
 from mindspeed_muon.core.device import setting
 from mindspeed_muon.notices import notify
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mindspeed_muon.config import UPDATE_SETTINGS
+from mindspeed_muon.config.settings import UPDATE_SETTINGS
 from mindspeed_muon.core.plan.balance import deal_back_and_forth
 from mindspeed_muon.core.state import MASTER
 from mindspeed_muon.hosts.megatron.settings import settings_in

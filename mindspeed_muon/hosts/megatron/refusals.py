@@ -8,7 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mindspeed_muon.config import ADAM_DEFAULTS, INTERLEAVE_GLU, MuonConfig, host_flag, with_recipes_part
+from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.config.of_host import ADAM_DEFAULTS, INTERLEAVE_GLU
+from mindspeed_muon.config.resolving import with_recipes_part
+from mindspeed_muon.config.spelling import host_flag
 from mindspeed_muon.hosts import LLM_ADAPTOR
 from mindspeed_muon.hosts.megatron import memory_flags, releases
 from mindspeed_muon.hosts.megatron.cuda_graphs import graph_kind

@@ -5,9 +5,12 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from mindspeed_muon.config import HOST_DEFAULTS, SETTINGS, MuonConfig, as_typed, configured, destination, flag
+from mindspeed_muon.config.of_host import HOST_DEFAULTS
+from mindspeed_muon.config.recipes import COVERED
+from mindspeed_muon.config.resolving import configured
+from mindspeed_muon.config.settings import SETTINGS, MuonConfig
+from mindspeed_muon.config.spelling import as_typed, destination, flag
 from mindspeed_muon.hosts.megatron import memory_flags, releases
-from mindspeed_muon.recipes import COVERED
 
 OPTIMIZER_NAMES = ("muon", "dist_muon")
 RECIPE = destination("recipe")

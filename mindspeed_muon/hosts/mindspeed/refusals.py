@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from mindspeed_muon.config import host_flag
+from mindspeed_muon.config.spelling import host_flag
 from mindspeed_muon.hosts import LLM_ADAPTOR
 
 # The features' options, by the reason for refusing them.

@@ -3,17 +3,10 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from mindspeed_muon.config import (
-    ADAMW_RMS,
-    POSITIVE,
-    STEP_COUNT,
-    STEP_SIZE,
-    MuonConfig,
-    adjusted,
-    destination,
-    flag,
-    host_flag,
-)
+from mindspeed_muon.config.resolving import adjusted
+from mindspeed_muon.config.settings import ADAMW_RMS, STEP_SIZE, MuonConfig
+from mindspeed_muon.config.spelling import destination, flag, host_flag
+from mindspeed_muon.config.values import POSITIVE, STEP_COUNT
 from mindspeed_muon.hosts.megatron.settings import TYPED
 
 _VALUES = {"matched_adamw_rms": POSITIVE, "ns_steps": STEP_COUNT}

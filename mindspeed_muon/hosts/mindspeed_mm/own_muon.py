@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mindspeed_muon.config import UPDATE_SETTINGS
+from mindspeed_muon.config.settings import UPDATE_SETTINGS
 from mindspeed_muon.core.rules.muon import MOMENTUM
 from mindspeed_muon.core.state import MASTER
 from mindspeed_muon.hosts.megatron.other_muons import MegatronsMuon, _groups, _verify

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from mindspeed_muon.config import HOST_DEFAULTS, UPDATE_SETTINGS
+from mindspeed_muon.config.of_host import HOST_DEFAULTS
+from mindspeed_muon.config.settings import UPDATE_SETTINGS
 from mindspeed_muon.mcore.shards import RankState
 
 KEY = "mindspeed_muon"

@@ -4,19 +4,11 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
-from mindspeed_muon.config import (
-    ADAM_DEFAULTS,
-    ADAMW_RMS,
-    DEFAULTS,
-    HOST_DEFAULTS,
-    STEP_SIZE,
-    UPDATE_SETTINGS,
-    MuonConfig,
-    adjusted,
-    as_typed,
-    conflicts,
-    flag,
-)
+from mindspeed_muon.config.of_host import ADAM_DEFAULTS, HOST_DEFAULTS
+from mindspeed_muon.config.recipes import COVERED, RECIPES
+from mindspeed_muon.config.resolving import adjusted
+from mindspeed_muon.config.settings import ADAMW_RMS, DEFAULTS, STEP_SIZE, UPDATE_SETTINGS, MuonConfig, conflicts
+from mindspeed_muon.config.spelling import as_typed, flag
 from mindspeed_muon.core.agreement import gather
 from mindspeed_muon.core.orthogonalize.coefficients import usual_steps
 from mindspeed_muon.core.rules.muon import MOMENTUM
@@ -24,7 +16,6 @@ from mindspeed_muon.mcore.checkpoint.header import CheckpointError, settings_of
 from mindspeed_muon.mcore.routing.router import matrices_key
 from mindspeed_muon.mcore.shards import RankState
 from mindspeed_muon.notices import notify
-from mindspeed_muon.recipes import COVERED, RECIPES
 
 if TYPE_CHECKING:
     from mindspeed_muon.mcore.optimizer import MuonOptimizer

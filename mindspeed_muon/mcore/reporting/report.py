@@ -6,13 +6,14 @@ from collections.abc import Iterator
 import torch.distributed as dist
 
 from mindspeed_muon import units
-from mindspeed_muon.config import ADAMW_RMS, DEFAULTS, UPDATE_SETTINGS, as_typed
+from mindspeed_muon.config.recipes import RECIPES
+from mindspeed_muon.config.settings import ADAMW_RMS, DEFAULTS, UPDATE_SETTINGS
+from mindspeed_muon.config.spelling import as_typed
 from mindspeed_muon.core.agreement import gather
 from mindspeed_muon.mcore.parameter_groups import Grouping
 from mindspeed_muon.mcore.reporting.explain import explanation
 from mindspeed_muon.mcore.routing.router import TABLE, UNKNOWN
 from mindspeed_muon.mcore.shards import RankState
-from mindspeed_muon.recipes import RECIPES
 
 
 def print_report(owned: RankState, grouping: Grouping) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from mindspeed_muon.config import integer_from
+from mindspeed_muon.config.values import integer_from
 from mindspeed_muon.core.plan import specs
 from mindspeed_muon.core.plan.specs import Blocks
 from mindspeed_muon.mcore.routing.layouts import Wants, grouped_blocks

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from megatron.core.transformer.moe.router import Router
 from torch import nn
 
-from mindspeed_muon.config import INTERLEAVE_GLU
+from mindspeed_muon.config.of_host import INTERLEAVE_GLU
 from mindspeed_muon.core.plan import specs
 from mindspeed_muon.core.plan.specs import INPUTS, OUTPUTS, Blocks
 from mindspeed_muon.core.weights.layouts import CONVOLUTIONS

@@ -9,7 +9,8 @@ import torch.distributed as dist
 from megatron.core.fp8_utils import is_float8tensor
 from torch import Tensor, nn
 
-from mindspeed_muon.config import MuonConfig, flag
+from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.config.spelling import flag
 from mindspeed_muon.core.plan.specs import OUTPUTS, Blocks, ParamSpec
 from mindspeed_muon.core.weights.heads import known_heads
 from mindspeed_muon.core.weights.layouts import CONVOLUTIONS

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindspeed_muon.config import FRACTION, NON_NEGATIVE, SWITCH, Values, integer_from
+from mindspeed_muon.config.values import FRACTION, NON_NEGATIVE, SWITCH, Values, integer_from
 from mindspeed_muon.core.weights.readings import is_quantized
 from mindspeed_muon.optim.distributed import dtensors
 from mindspeed_muon.optim.grouping.named import names_of

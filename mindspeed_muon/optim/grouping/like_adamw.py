@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from mindspeed_muon.config import ADAMW_RMS
+from mindspeed_muon.config.recipes import RECIPES
+from mindspeed_muon.config.settings import ADAMW_RMS
 from mindspeed_muon.notices import notify
 from mindspeed_muon.optim.grouping.checks import FLAG, Group, among, check
 from mindspeed_muon.optim.grouping.from_model import as_one_module, sorted_into_groups
 from mindspeed_muon.optim.grouping.splits import SPLITS, Splits
 from mindspeed_muon.optim.qk_clip.layers import has_bounded_logits
-from mindspeed_muon.recipes import RECIPES
 
 _LEAST_NORM = 1e-7  # as the recipes' authors have it
 MATCH_ADAMW = "match_adamw"  # the `scale_mode` of such groups

@@ -6,7 +6,8 @@ from functools import cache, wraps
 from types import ModuleType
 from typing import Any
 
-from mindspeed_muon.config import HOST_DEFAULTS, MuonConfig
+from mindspeed_muon.config import MuonConfig
+from mindspeed_muon.config.of_host import HOST_DEFAULTS
 from mindspeed_muon.core.device import setting
 from mindspeed_muon.hosts.megatron import memory_flags
 from mindspeed_muon.hosts.megatron.settings import TYPED, is_layer_wise, is_selected

@@ -5,7 +5,7 @@ import os
 from functools import wraps
 from typing import Any
 
-from mindspeed_muon.config import FRACTION, POSITIVE
+from mindspeed_muon.config.values import FRACTION, POSITIVE
 from mindspeed_muon.patching import replace_everywhere
 from mindspeed_muon.plugin.first_import import once_imported
 

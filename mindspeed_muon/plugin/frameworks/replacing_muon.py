@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from mindspeed_muon.config import ADAMW_RMS
+from mindspeed_muon.config.settings import ADAMW_RMS
 from mindspeed_muon.notices import notify
 from mindspeed_muon.optim import MuonAdamW, parameter_groups
 from mindspeed_muon.optim.grouping.checks import Group

@@ -1,62 +1,29 @@
 """Every setting of the optimizer: its default, its flag's help, its checks, and whether it shapes the update."""
 
-import math
-import re
-import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from functools import wraps
-from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any
 
-from mindspeed_muon.recipes import COVERED, RECIPES
+from mindspeed_muon.config.recipes import COVERED, RECIPES
+from mindspeed_muon.config.spelling import flag
+from mindspeed_muon.config.values import (
+    DECLARATIONS,
+    EXPONENT,
+    FRACTION,
+    MEBIBYTES,
+    NON_NEGATIVE,
+    PATTERNS,
+    POSITIVE,
+    SHARE,
+    STEP_COUNT,
+    SWITCH,
+    Values,
+    integer_from,
+    one_of,
+)
 
 ADAMW_RMS = 0.2  # of AdamW's update at a learning rate of 1 (Moonlight, arXiv 2502.16982)
-
-
-def is_finite(value: Any) -> bool:
-    try:
-        return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-    except OverflowError:  # an integer too large for a float
-        return False
-
-
-class Values(NamedTuple):
-    """What a setting may hold."""
-
-    described: str
-    accepts: Callable[[Any], bool]
-    plain: Callable[[Any], Any]  # to Python's own type: a NumPy number in a checkpoint would keep it from loading
-    choices: tuple[str, ...] = ()
-
-
-def one_of(*choices: str) -> Values:
-    return Values(f"one of {', '.join(choices)}", choices.__contains__, str, choices)
-
-
-def integer_from(least: int) -> Values:
-    def accepts(value: Any) -> bool:
-        return is_finite(value) and isinstance(value, Integral) and int(value) >= least
-
-    return Values(f"an integer of {least} or more", accepts, int)
-
-
-SWITCH = Values("True or False", lambda value: isinstance(value, bool), bool)
-POSITIVE = Values("a finite number above 0", lambda value: is_finite(value) and value > 0, float)
-NON_NEGATIVE = Values("a number of 0 or more", lambda value: is_finite(value) and value >= 0, float)
-FRACTION = Values("a number from 0 up to, but not including, 1", lambda v: is_finite(v) and 0 <= v < 1, float)
-_EXPONENT = Values("0 to 1", lambda value: is_finite(value) and 0 <= value <= 1, float)
-_SHARE = Values("a number above 0, and at most 1", lambda value: is_finite(value) and 0 < value <= 1, float)
-_MEBIBYTES = Values("a number above 0, and at most 1e12", lambda value: is_finite(value) and 0 < value <= 1e12, float)
-STEP_COUNT = Values("an integer from 1 to 1000", lambda value: integer_from(1).accepts(value) and value <= 1000, int)
-_PATTERNS = Values(
-    "a list of name patterns", lambda v: isinstance(v, list | tuple) and all(isinstance(p, str) for p in v), tuple
-)
-_DECLARATIONS = Values(
-    "words of the form PATTERN=ROWS,ROWS or PATTERN=ROWS,ROWS/GROUPS",
-    lambda v: _PATTERNS.accepts(v) and all(re.fullmatch(r".+=[1-9]\d*(,[1-9]\d*)*(/[1-9]\d*)?", word) for word in v),
-    tuple,
-)
 
 
 def _setting(default: Any, values: Values, text: str, shapes_update: bool = True) -> Any:
@@ -126,13 +93,13 @@ class MuonConfig:
         False, SWITCH, "Orthogonalise each part of the fused in_proj of Mamba and gated DeltaNet alone."
     )
     exclude: tuple[str, ...] = _setting(
-        (), _PATTERNS, "Give the scalar rule to matrices whose names match one of these shell patterns."
+        (), PATTERNS, "Give the scalar rule to matrices whose names match one of these shell patterns."
     )
     include: tuple[str, ...] = _setting(
-        (), _PATTERNS, "Give Muon to 2-D parameters whose names match, even if excluded or an embedding."
+        (), PATTERNS, "Give Muon to 2-D parameters whose names match, even if excluded or an embedding."
     )
     blocks: tuple[str, ...] = _setting(
-        (), _DECLARATIONS, "Cut the fused weights that match into matrices of these rows: PATTERN=ROWS,ROWS[/GROUPS]."
+        (), DECLARATIONS, "Cut the fused weights that match into matrices of these rows: PATTERN=ROWS,ROWS[/GROUPS]."
     )
 
     fp32_matmul_prec: str = _tuning(
@@ -157,7 +124,7 @@ class MuonConfig:
         None, integer_from(16), "Least rows in a panel of a symmetric product (1024 on an accelerator, 128 on a CPU)."
     )
     scratch_mb: float | None = _tuning(
-        None, _MEBIBYTES, "Cap on the temporary memory of a step, in MiB (default 1024 on an accelerator, 6 on a CPU)."
+        None, MEBIBYTES, "Cap on the temporary memory of a step, in MiB (default 1024 on an accelerator, 6 on a CPU)."
     )
 
     tp_mode: str = _setting(
@@ -180,7 +147,7 @@ class MuonConfig:
         "How the moments are stored: all of them, or the first or second ones alone. Arithmetic stays in fp32.",
     )
     offload: bool = _tuning(False, SWITCH, "Keep masters and moments in pinned CPU memory.")
-    offload_fraction: float = _tuning(1.0, _SHARE, "The share of each rank's state that --muon-offload moves.")
+    offload_fraction: float = _tuning(1.0, SHARE, "The share of each rank's state that --muon-offload moves.")
 
     scalar_optimizer: str = _setting("adam", one_of("adam", "lion"), "The rule for all that is not a hidden matrix.")
     lion_beta1: float = _setting(0.95, FRACTION, "Weight of the momentum in Lion's update.")
@@ -191,7 +158,7 @@ class MuonConfig:
         False, SWITCH, "After each step, shrink the Q and K weights of heads whose logits passed the threshold."
     )
     qk_clip_threshold: float = _setting(100.0, POSITIVE, "The largest attention logit that QK-clip lets stand.")
-    qk_clip_alpha: float = _setting(0.5, _EXPONENT, "Q's share of the shrinking, as an exponent; K takes the rest.")
+    qk_clip_alpha: float = _setting(0.5, EXPONENT, "Q's share of the shrinking, as an exponent; K takes the rest.")
     qk_clip_interval: int = _setting(1, integer_from(1), "Measure and clip on every Nth step only.")
     explain: bool = _tuning(False, SWITCH, "At start-up, print what is done with each kind of weight, and why.")
     check_interval: int | None = _tuning(
@@ -204,15 +171,8 @@ class MuonConfig:
     )
 
     def __post_init__(self) -> None:
-        for setting in fields(self):
-            value, values = getattr(self, setting.name), setting.metadata["values"]
-            if value is None and setting.default is None:
-                continue
-            if not values.accepts(value):
-                unknown = f"unknown {value!r}; choose from {', '.join(values.choices)}"
-                cause = unknown if values.choices else f"got {value!r}; give {values.described}"
-                raise ValueError(f"{flag(setting.name)}: {cause}")
-            object.__setattr__(self, setting.name, values.plain(value))
+        for name in SETTINGS:
+            object.__setattr__(self, name, checked(name, getattr(self, name)))
         for name, cause, reason in conflicts(vars(self)):
             if (name, cause) == ("extra_scale_factor", "match_adamw_rms"):
                 raise ValueError(
@@ -247,6 +207,18 @@ class MuonConfig:
         return self.master_remainders or self.offload or self.state_dtype != "fp32"
 
 
+def checked(name: str, value: Any) -> Any:
+    """The value in Python's own type, if the setting may hold it."""
+    values = SETTINGS[name]["values"]
+    if value is None and DEFAULTS[name] is None:
+        return None
+    if not values.accepts(value):
+        unknown = f"unknown {value!r}; choose from {', '.join(values.choices)}"
+        cause = unknown if values.choices else f"got {value!r}; give {values.described}"
+        raise ValueError(f"{flag(name)}: {cause}")
+    return values.plain(value)
+
+
 def _noting_what_is_given(init: Callable[..., None]) -> Callable[..., None]:
     @wraps(init)
     def __init__(self: MuonConfig, **settings: Any) -> None:
@@ -255,7 +227,7 @@ def _noting_what_is_given(init: Callable[..., None]) -> Callable[..., None]:
                 "recipe has no effect when all of its settings are passed too, as dataclasses.replace passes them; "
                 "call MuonConfig(recipe=...) with only those that you change"
             )
-        init(self, **_from_recipe(settings) | settings)
+        init(self, **added_by_recipe(settings) | settings)
         vars(self)["_given"] = frozenset(settings)
         if "coefficient_type" in settings and "num_ns_steps" not in settings:
             from mindspeed_muon.core.orthogonalize.coefficients import usual_steps  # imports torch
@@ -268,7 +240,7 @@ def _noting_what_is_given(init: Callable[..., None]) -> Callable[..., None]:
 MuonConfig.__init__ = _noting_what_is_given(MuonConfig.__init__)  # type: ignore[method-assign]
 
 
-def _from_recipe(chosen: Mapping[str, Any]) -> dict[str, Any]:
+def added_by_recipe(chosen: Mapping[str, Any]) -> dict[str, Any]:
     """What the chosen recipe adds. A value of its that cannot stand beside a chosen one gives way to the default."""
     if not isinstance(chosen.get("recipe"), str) or chosen["recipe"] not in RECIPES:
         return {}
@@ -281,32 +253,6 @@ def _from_recipe(chosen: Mapping[str, Any]) -> dict[str, Any]:
     if "coefficient_type" in chosen:
         added.pop("num_ns_steps", None)  # it follows the table
     return {name: DEFAULTS[name] if name in giving_way else added[name] for name in added} | {"layer_wise": True}
-
-
-def configured(values: Mapping[str, Any], given: Iterable[str], will_load: bool = False) -> MuonConfig:
-    """A config of these values, of which the user chose only the `given` ones. A recipe replaces the others."""
-    given = frozenset(given)
-    added = _from_recipe({name: values[name] for name in given if name in values})
-    return _exactly({**values, **added}, given, will_load)
-
-
-def _exactly(values: Mapping[str, Any], given: frozenset[str], will_load: bool = False) -> MuonConfig:
-    awaiting = {}
-    if will_load:
-        for name, cause, reason in conflicts(DEFAULTS | dict(values)):
-            if reason.startswith("without") and cause in UPDATE_SETTINGS and cause not in given:
-                awaiting[name] = values[name]
-    config = MuonConfig(**{name: value for name, value in values.items() if name not in (*awaiting, "recipe")})
-    recipe = MuonConfig(recipe=values.get("recipe")).recipe  # only checked, since `values` has its settings
-    vars(config).update(recipe=recipe, _given=given, _awaiting_load=awaiting)
-    return config
-
-
-def adjusted(config: MuonConfig, **changes: Any) -> MuonConfig:
-    """Like `dataclasses.replace`, but it keeps the record of which settings were given."""
-    changed = _exactly({name: getattr(config, name) for name in SETTINGS} | changes, config.given)
-    vars(changed)["_awaiting_load"] = {n: value for n, value in config.awaiting_load.items() if n not in changes}
-    return changed
 
 
 def conflicts(values: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
@@ -351,54 +297,3 @@ DEFAULTS = {name: getattr(MuonConfig, name) for name in SETTINGS}
 CHOICES = {name: about["values"].choices for name, about in SETTINGS.items() if about["values"].choices}
 UPDATE_SETTINGS = [name for name, about in SETTINGS.items() if about["shapes_update"]]
 STEP_SIZE = ("match_adamw_rms", "extra_scale_factor", "scale_mode")
-ADAM_DEFAULTS = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_eps": 1e-8}
-# The host's own settings that shape the update, and that its scheduler does not take from a checkpoint.
-HOST_DEFAULTS = {**ADAM_DEFAULTS, "clip_grad": 1.0, "decoupled_lr": None, "decoupled_min_lr": None}
-INTERLEAVE_GLU = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")  # the host's
-_UNPREFIXED = ("lion_", "apply_wd_to_qk_layernorm", "qk_clip")
-
-
-def destination(name: str) -> str:
-    """The attribute of Megatron's `args` that holds a field."""
-    if name == "layer_wise":
-        return "use_layer_wise_distributed_optimizer"
-    return name if name.startswith(_UNPREFIXED) else f"muon_{name}"
-
-
-def host_flag(name: str) -> str:
-    """The flag that sets this attribute of Megatron's `args`."""
-    return "--" + name.replace("_", "-")
-
-
-def flag(name: str) -> str:
-    """The command-line flag that moves a field off its default."""
-    if name in HOST_DEFAULTS:
-        return host_flag(name)
-    irregular = {"layer_wise": "--use-distributed-optimizer", "split_qkv": "--muon-no-split-qkv"}
-    return irregular.get(name, host_flag(destination(name)))
-
-
-def off_flag(name: str) -> str:
-    """The flag that puts a switch or a list back at its default, over what a checkpoint has."""
-    if name == "split_qkv":
-        return "--muon-split-qkv"
-    return flag(name).replace("--muon-", "--muon-no-") if "--muon-" in flag(name) else f"--no-{flag(name)[2:]}"
-
-
-def as_typed(name: str, value: Any) -> str:
-    """The command-line words that give a setting this value."""
-    if isinstance(value, bool):
-        return off_flag(name) if value == getattr(MuonConfig, name) else flag(name)
-    if isinstance(value, tuple):
-        return f"{flag(name)} {shlex.join(value)}" if value else off_flag(name)
-    return f"{flag(name)} {'default' if value is None else value}"
-
-
-def with_recipes_part(message: str, config: MuonConfig) -> str:
-    """A refusal may tell the user to remove a flag that they never typed."""
-    for name in filter(config.is_from_recipe, COVERED):
-        value, default = getattr(config, name), DEFAULTS[name]
-        if value != default and re.search(rf"{flag(name)}(?![\w-])", message):
-            has, undoing = as_typed(name, value), as_typed(name, default)
-            message += f"\n--muon-recipe {config.recipe} has {has}; {undoing} undoes that"
-    return message
