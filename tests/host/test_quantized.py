@@ -59,13 +59,15 @@ def test_the_hosts_adam_trains_and_resumes_and_with_every_matrix_excluded_we_giv
     host, recipe, overlap, tmp_path
 ):
     flags = f"{RECIPES[recipe]} {overlap} --clip-grad 0 --eval-iters 0"
+    whole, ours = train(host, flags), train(host, f"{flags} --optimizer muon --muon-exclude *")
+    assert whole.losses[-1] < whole.losses[0] - 0.05
+    assert "8 weights are quantised" in ours.text and ours.losses == whole.losses
+    if release_of(host) == 17 and (recipe == "nvfp4" or (recipe == "mxfp8" and overlap)):
+        pytest.xfail("0.17's own Adam cannot save NVFP4 weights, and drifts when it resumes MXFP8 with overlap")
     # Before 0.19, the gather that a save forces leaves Adam's quantised weights incomplete.
     adam = train(host, f"{flags} --save {tmp_path} --exit-interval 3")
-    whole, resumed = train(host, flags), train(host, f"{flags} --load {tmp_path}")
-    assert whole.losses[-1] < whole.losses[0] - 0.05 and adam.losses == whole.losses[:3]
-    assert resumed.losses[-1] == pytest.approx(whole.losses[-1], abs=5e-3)
-    ours = train(host, f"{flags} --optimizer muon --muon-exclude *")
-    assert "8 weights are quantised" in ours.text and ours.losses == whole.losses
+    resumed = train(host, f"{flags} --load {tmp_path}")
+    assert adam.losses == whole.losses[:3] and resumed.losses[-1] == pytest.approx(whole.losses[-1], abs=5e-3)
 
 
 @pytest.mark.parametrize(

@@ -353,7 +353,7 @@ Float16Module.__init__ = narrow
 def test_weights_in_fp32_go_from_the_distributed_adam_and_back(run, tmp_path, form, in_fp32):
     if not (MEGATRON_LM or (form, in_fp32) == ("distributed, torch_dist", "all")):
         pytest.skip("the other cases run with the host tests")
-    if in_fp32 != "all" and run.release < 17:
+    if in_fp32 != "all" and run.release < 19:
         pytest.skip("this release's distributed Adam cannot save a model of two dtypes")
     model, after = (SWITCHING.replace("--bf16", ""), "") if in_fp32 == "all" else (SWITCHING, FINAL_NORM_IN_FP32)
     flags = f"{model} {FROM_ADAM[form]}"
