@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+import torch
+
 from mindspeed_muon import hosts
 from mindspeed_muon.config.resolving import adjusted
 from mindspeed_muon.config.settings import STEP_SIZE, MuonConfig
@@ -117,6 +119,7 @@ def _for_adam(config: Any, distributed: bool) -> Any:
     memory_flags.take_over(config)
     config.optimizer, config.use_distributed_optimizer = "adam", distributed
     config.use_layer_wise_distributed_optimizer, config.muon_recipe = False, None
+    config.main_grads_dtype = torch.float32  # only a precision-aware Adam allows another, and this one never steps
     config.layer_wise_param_layout = "padded"  # from 0.21 an Adam refuses any other, and Megatron-Bridge sets one
     return config
 
