@@ -23,6 +23,7 @@ class FusedAdam(torch.optim.Optimizer):
         self._dtypes = {"exp_avg": exp_avg_dtype, "exp_avg_sq": exp_avg_sq_dtype, "master_param": master_weight_dtype}
         self._has_masters, self._gradient = master_weights, "decoupled_grad" if use_decoupled_grad else "grad"
         self._has_remainders = store_param_remainders and master_weights and master_weight_dtype == torch.float32
+        self._scales = {}
 
     def _is_remainder(self, param, name):
         return self._has_remainders and name == "master_param" and param.dtype == torch.bfloat16
@@ -30,12 +31,18 @@ class FusedAdam(torch.optim.Optimizer):
     def get_unscaled_state(self, param, name):
         """In fp32, but for a master's remainder, which stays the int16 that it is."""
         stored = self.state[param][name]
+        if (param, name) in self._scales:
+            return stored.float() * self._scales[param, name]
         return stored if self._is_remainder(param, name) else stored.float()
 
     def set_scaled_state(self, param, name, value):
         is_remainder = self._is_remainder(param, name)
         assert value.dtype == (torch.int16 if is_remainder else torch.float32)
-        self.state[param][name] = value.to(torch.int16 if is_remainder else self._dtypes[name], copy=True)
+        if self._dtypes[name] == torch.float16 and value.any():  # unscaled, a second moment would underflow
+            self._scales[param, name] = 2 * value.abs().max() / torch.finfo(torch.float16).max
+            value = value / self._scales[param, name]
+        dtype = torch.int16 if is_remainder else self._dtypes[name]
+        self.state[param].setdefault(name, torch.empty_like(value, dtype=dtype)).copy_(value)
 
     def state_dict(self):
         saved, params = super().state_dict(), self._params()
@@ -68,8 +75,8 @@ class FusedAdam(torch.optim.Optimizer):
         state, master = self.state[param], self._read_master(param)
         corrected = []
         for name, beta, new in zip(("exp_avg", "exp_avg_sq"), group["betas"], (gradient, gradient**2), strict=True):
-            moment = beta * state.get(name, torch.zeros_like(new)).float() + (1 - beta) * new
-            state.setdefault(name, torch.zeros_like(new, dtype=self._dtypes[name])).copy_(moment)
+            moment = beta * (self.get_unscaled_state(param, name) if name in state else 0) + (1 - beta) * new
+            self.set_scaled_state(param, name, moment)
             corrected.append(moment / (1 - beta ** group["step"]))
         update = corrected[0] / (corrected[1].sqrt() + group["eps"]) + group["weight_decay"] * master
         self._write_master(param, master - group["lr"] * update)
@@ -80,7 +87,7 @@ class FusedAdam(torch.optim.Optimizer):
             return param.float()
         if self._is_remainder(param, "master_param"):
             return (param.view(torch.int16).int() * 2**16 + stored).view(torch.float32)
-        return stored.float()
+        return self.get_unscaled_state(param, "master_param")
 
     def _write_master(self, param, master):
         if self._is_remainder(param, "master_param"):
