@@ -221,7 +221,8 @@ def _check_requests(owned: RankState, router: Router, grouping: Grouping, has_at
     found["--apply-wd-to-qk-layernorm"] = any(is_qk_norm(parameter.placed) for parameter in owned.trainable)
     used = set().union(*gather(router.used | {flag for flag, is_found in found.items() if is_found}))
     wanted = router.requests() | ({"--qk-clip": "the model has no attention layer"} if muon.qk_clip else {})
-    if muon.mup_rate:
+    # After a switch from Adam it is on though nobody typed it, and must then give way to a later --muon-lr.
+    if muon.mup_rate and (muon.recipe or "mup_rate" in muon.given):
         wanted["--muon-mup-rate"] = "it needs --use-mup, the spectral scale, and no --muon-lr"
     owned.skipped = [name for name in COVERED if muon.is_from_recipe(name) and flag(name) in wanted.keys() - used]
     for request, meaning in wanted.items():

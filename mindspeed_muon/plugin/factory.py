@@ -74,7 +74,13 @@ def muon_factory(host_factory: Callable[..., Any], current_args: Callable[[], ob
         if from_adam and not muon.recipe:
             muon = _with_adams_step_size(muon, named["model_chunks"][0].config)
         optimizer = host.build_optimizer(config, muon=muon, **named)
-        optimizer.new_hosts_adam = lambda distributed: host_factory(_for_adam(config, distributed), *args, **kwargs)
+
+        def new_hosts_adam(distributed: bool) -> Any:
+            given = host.arguments_for_adam(config, named)
+            by_position = list(given.values())[: len(args)]  # a host's wrapper may have other names for these
+            return host_factory(_for_adam(config, distributed), *by_position, **{name: given[name] for name in kwargs})
+
+        optimizer.new_hosts_adam = new_hosts_adam
         optimizer.command_line = current_args() or options  # not a copy: a resume puts what it inherits there
         optimizer.untyped_host_settings = untyped_host_settings(options, config)
         optimizer.from_adam, optimizer.prints_metrics = from_adam, True
@@ -107,11 +113,12 @@ def _another_optimizer(optimizer: Any, options: object, config: Any) -> Any:
 
 def _with_adams_step_size(muon: MuonConfig, model_config: Any) -> MuonConfig:
     """Keep Adam's step size unless a scale is given. Under muP, Adam's matrices had a rate of their own."""
+    if getattr(model_config, "use_mup", False) and "mup_rate" not in muon.given:
+        muon = adjusted(muon, mup_rate=True)
     has_own_scale = muon.given.intersection(STEP_SIZE) and not muon.match_adamw_rms
     if muon.variant == "hyperball" or "lr" in muon.given or has_own_scale:
         return muon
-    mup_rate = muon.mup_rate if "mup_rate" in muon.given else bool(getattr(model_config, "use_mup", False))
-    return adjusted(muon, match_adamw_rms=True, mup_rate=mup_rate)
+    return adjusted(muon, match_adamw_rms=True)
 
 
 def _for_adam(config: Any, distributed: bool) -> Any:

@@ -213,27 +213,50 @@ MuonOptimizer.step = step
 """
 
 
+EXPERTS = "--expert-model-parallel-size 2"
+SWITCH = "--muon-from-adam"
+REPLICATED = "--ckpt-format torch --decoupled-lr 1e-3 --decoupled-min-lr 0"
+
+
 @pytest.mark.parametrize(
-    ("chosen", "from_adam", "share"),
+    ("layout", "chosen", "rate", "at_resume", "resumed_rate"),
     [
-        ("--muon-recipe standard --muon-match-adamw-rms", False, 1 / 4),
-        ("--muon-match-adamw-rms --muon-from-adam", True, 1 / 4),
-        ("--muon-match-adamw-rms", False, 1),
+        ("", "--muon-recipe standard --muon-match-adamw-rms", 4e-3 / 4, "", 2e-3 / 4),
+        ("", "--muon-match-adamw-rms", 4e-3, "", 2e-3),
+        (EXPERTS, f"{SWITCH} --muon-extra-scale-factor 0.4", 4e-3 / 4, "", 2e-3 / 4),
+        (REPLICATED, SWITCH, 4e-3 / 4, f"{SWITCH} --muon-lr 3e-4", 3e-4),
+        ("", f"{SWITCH} --muon-variant hyperball --muon-lr 0.01", 0.01, f"{SWITCH} --muon-variant muon", 2e-3 / 4),
     ],
 )
-def test_under_mup_the_matrices_share_of_the_rate_lasts_through_a_resume(run, tmp_path, chosen, from_adam, share):
+def test_the_matrices_rate_under_mup(run, tmp_path, layout, chosen, rate, at_resume, resumed_rate):
     if run.release < 17:
         pytest.skip("Megatron has muP from 0.17")
-    flags = f"{PRETRAINED['ep']} --expert-model-parallel-size 1 --use-mup --mup-base-hidden-size 2"
+    if not (MEGATRON_LM or layout == EXPERTS):
+        pytest.skip("the other cases run with the host tests")
+    flags = f"{PRETRAINED['ep']} --expert-model-parallel-size 1 --use-mup --mup-base-hidden-size 2 {layout}"
     flags += f" --lr-decay-style constant --exit-interval 1 --save-interval 1 --save {tmp_path} --load {tmp_path}"
-    if from_adam:
-        adam = run(f"{flags} --lr 4e-3 --optimizer adam", 1, after=MUP_SET_UP)
+    flags = flags.replace("--use-distributed-optimizer", "") if layout == REPLICATED else flags
+    ranks = 2 if layout == EXPERTS else 1
+    if SWITCH in chosen:
+        adam = run(f"{flags} --lr 4e-3 --optimizer adam", ranks, after=MUP_SET_UP)
         assert adam.status == 0, adam.text[-4000:]
-    first = run(f"{flags} --lr 4e-3 {chosen}", 1, after=MUP_SET_UP + PRINT_RATE)
-    assert first.values("matrices' rate") == [pytest.approx(4e-3 * share)], first.text[-4000:]
-    flags += " --optimizer muon --lr 2e-3 --override-opt_param-scheduler"
-    resumed = run(flags, 1, after=MUP_SET_UP + PRINT_RATE)
-    assert resumed.values("matrices' rate") == [pytest.approx(2e-3 * share)], resumed.text[-4000:]
+    first = run(f"{flags} --lr 4e-3 {chosen}", ranks, after=MUP_SET_UP + PRINT_RATE)
+    assert first.values("matrices' rate") == [pytest.approx(rate)] * ranks, first.text[-4000:]
+    flags += f" --optimizer muon --lr 2e-3 --override-opt_param-scheduler {at_resume}"
+    resumed = run(flags, ranks, after=MUP_SET_UP + PRINT_RATE)
+    assert resumed.values("matrices' rate") == [pytest.approx(resumed_rate)] * ranks, resumed.text[-4000:]
+
+
+@needs_megatron
+@pytest.mark.parametrize("form", ["replicated, torch", "replicated, torch_dist", "distributed, torch_dist"])
+def test_under_mup_a_run_from_adam_with_every_matrix_excluded_is_adams_own(run, tmp_path, form):
+    if run.release < 17:
+        pytest.skip("Megatron has muP from 0.17")
+    flags = f"{SWITCHING} {FROM_ADAM[form]} --use-mup --mup-base-hidden-size 16"
+    whole = run(flags, after=MUP_SET_UP)
+    assert run(f"{flags} --save {tmp_path} --exit-interval 3", after=MUP_SET_UP).status == 0
+    ours = run(f"{flags} --load {tmp_path} --optimizer muon --muon-from-adam --muon-exclude *", after=MUP_SET_UP)
+    assert_ends_as(ours, {name: whole.values(name) for name in ("lm loss", "grad norm", "params norm")}, 1.1e-3)
 
 
 @pytest.mark.parametrize("form", ["torch", "torch_dist"])

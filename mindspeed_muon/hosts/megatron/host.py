@@ -257,9 +257,23 @@ class Megatron:
         if is_needed and args.curr_iteration == args.iteration:
             importlib.import_module("megatron.training.training").cuda_graph_set_manual_hooks(chunks)
 
+    def arguments_for_adam(self, config: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+        """What the factory's caller would have passed for Adam. muP's overrides for Muon leave the matrices out."""
+        overrides = arguments.get("config_overrides") or {}
+        if not any(map(_is_mups, overrides)):
+            return arguments
+        width = arguments["model_chunks"][0].config.mup_width_mult
+        others = {key: override for key, override in overrides.items() if not _is_mups(key)}
+        of_mup = megatron.core.optimizer.get_mup_config_overrides(config, width, "adam")
+        return arguments | {"config_overrides": others | of_mup}
+
     def further_patches(self) -> dict[str, Callable[..., Any]]:
         validates = hasattr(megatron.core.optimizer.OptimizerConfig, "validate_run")
         return {"megatron.core.optimizer.OptimizerConfig.validate_run": validate_run_wrapper} if validates else {}
+
+
+def _is_mups(key: Any) -> bool:
+    return getattr(getattr(key, "with_name_predicate", None), "name", "").startswith("mup_hidden")
 
 
 def _matches(key: Any, tensor: Tensor, name: str) -> bool:
@@ -268,7 +282,7 @@ def _matches(key: Any, tensor: Tensor, name: str) -> bool:
     muP scales the rate of the hidden weights that Muon does not take, but assumes that Muon takes every 2-D weight.
     So for an excluded weight, we show muP a tensor of three axes.
     """
-    if not getattr(getattr(key, "with_name_predicate", None), "name", "").startswith("mup_hidden"):
+    if not _is_mups(key):
         return bool(key.matches(tensor, name))
     if getattr(tensor, "use_muon", True):
         return False

@@ -13,6 +13,7 @@ from mindspeed_muon.core.device import setting
 from mindspeed_muon.core.rules.adamw import EXP_AVG, EXP_AVG_SQ
 from mindspeed_muon.core.weights.readings import is_quantized
 from mindspeed_muon.mcore.buckets.buffers import buffers_of
+from mindspeed_muon.mcore.checkpoint.header import START_AFRESH, CheckpointError
 
 
 def build_on_cpu(build: Callable[[], Any], chunks: Sequence[Any]) -> Any:
@@ -77,9 +78,14 @@ class _StateOnCpu(torch.optim.Optimizer):
             self.state[master] = {name: _zeros(master.shape) for name in (EXP_AVG, EXP_AVG_SQ)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # The state is numbered in the masters' order. The saved groups' own lists cannot be used: the host mixes up
+        # groups that differ only in their rate, as muP's do.
+        masters = [master for group in self.param_groups for master in group["params"]]
+        if len(state_dict["state"]) > len(masters):
+            raise CheckpointError(f"the checkpoint's Adam trained more parameters than this run does; {START_AFRESH}")
+        for index, master in enumerate(masters):
+            self.state[master] = dict(state_dict["state"].get(index, {}))
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
-            for master, index in zip(group["params"], saved["params"], strict=True):
-                self.state[master] = dict(state_dict["state"].get(index, {}))
             group.update({name: value for name, value in saved.items() if name != "params"})
 
 
