@@ -1,9 +1,12 @@
 """From a checkpoint of Megatron's replicated Adam, and back. The host tests have the distributed one."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from mindspeed_muon.cli.train import arguments, checkpoints
+from mindspeed_muon.mcore.checkpoint.cpu_adam import build_on_cpu
 from mindspeed_muon.mcore.checkpoint.header import CheckpointError
 from tests.support import formulas, runs
 from tests.support.runs import FORMATS, LAYER_WISE, LLAMA, LR, WD, run, saving
@@ -68,6 +71,16 @@ def _refusal(flags):
 def test_a_switch_with_nothing_to_load_is_refused(ranks, tmp_path):
     (message,) = ranks(1, _refusal, f"{FROM_ADAM} --load {tmp_path} --save {tmp_path}")
     assert f"--muon-from-adam: --load {tmp_path} has no checkpoint" in message
+
+
+def test_adams_moments_are_not_dealt_out_to_groups_of_other_sizes():
+    a, b, c = (torch.nn.Parameter(torch.ones(2)) for _ in range(3))
+    saved = torch.optim.AdamW([{"params": [a, c]}, {"params": [b]}])
+    (a + b + c).sum().backward()
+    saved.step()
+    link = SimpleNamespace(optimizer=torch.optim.AdamW([{"params": [a]}, {"params": [b, c]}]))
+    with pytest.raises(CheckpointError, match="other parameters in its groups"):
+        build_on_cpu(lambda: link, []).optimizer.load_state_dict(saved.state_dict())
 
 
 def _rate_after_loading(flags):

@@ -78,15 +78,19 @@ class _StateOnCpu(torch.optim.Optimizer):
             self.state[master] = {name: _zeros(master.shape) for name in (EXP_AVG, EXP_AVG_SQ)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # The state is numbered in the masters' order. The saved groups' own lists cannot be used: the host mixes up
-        # groups that differ only in their rate, as muP's do.
+        saved_groups, state = state_dict["param_groups"], state_dict["state"]
         masters = [master for group in self.param_groups for master in group["params"]]
-        if len(state_dict["state"]) > len(masters):
-            raise CheckpointError(f"the checkpoint's Adam trained more parameters than this run does; {START_AFRESH}")
-        for index, master in enumerate(masters):
-            self.state[master] = dict(state_dict["state"].get(index, {}))
-        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
+        for group, saved in zip(self.param_groups, saved_groups, strict=True):
+            # For groups that it cannot tell apart, as muP's, the host passes one dict with the last one's parameters.
+            is_shared = sum(other is saved for other in saved_groups) > 1
+            if len(state) > len(masters) or not (is_shared or len(saved["params"]) == len(group["params"])):
+                raise CheckpointError(
+                    "the checkpoint's Adam has other parameters in its groups than this run's; keep the flags that "
+                    f"freeze or group parameters as they were until the next save, or {START_AFRESH}"
+                )
             group.update({name: value for name, value in saved.items() if name != "params"})
+        for index, master in enumerate(masters):
+            self.state[master] = dict(state.get(index, {}))
 
 
 def _zeros(shape: torch.Size) -> Tensor:
