@@ -193,19 +193,22 @@ def test_a_named_recipe_alone_turns_an_adam_run_into_its_update_at_every_layout(
     assert_matrices_follow(result, HALVES, RULES[name])
 
 
+MUP = "--muon-mup-rate"
+
+
 @pytest.mark.parametrize(
     ("flags", "in_force", "unused"),
     [
-        (f"{LLAMA} --muon-recipe kimi-k2", "--muon-split-glu --muon-coefficient-type simple", ""),
-        ("--qk-layernorm --muon-recipe kimi-k2", "--muon-match-adamw-rms", "--muon-split-glu --qk-clip"),
-        (f"{LLAMA} --muon-recipe moonlight --muon-num-ns-steps 6", "--muon-num-ns-steps 6", "--muon-num-ns-steps 5"),
-        (f"{LLAMA} --muon-recipe standard", "--muon-nesterov", "--muon-split-mla --muon-split-in-proj"),
+        (f"{LLAMA} --muon-recipe kimi-k2", "--muon-split-glu --muon-coefficient-type simple", MUP),
+        ("--qk-layernorm --muon-recipe kimi-k2", "--muon-match-adamw-rms", f"{MUP} --muon-split-glu --qk-clip"),
+        (f"{LLAMA} --muon-recipe moonlight --muon-momentum 0.5", "--muon-momentum 0.5", f"--muon-momentum 0.95 {MUP}"),
+        (f"{LLAMA} --muon-recipe standard", "--muon-nesterov", f"{MUP} --muon-split-mla --muon-split-in-proj"),
     ],
 )
 def test_start_up_says_what_a_named_recipe_has_become(ranks, flags, in_force, unused):
     first, *lines = ranks(2, printed_and_held, flags)[0][0].splitlines()
     assert "layer-wise" in first and lines[0].startswith("  recipe ") and in_force in lines[0]
-    assert lines[1] == f"  of the recipe, not used here: --muon-mup-rate {unused}".rstrip()
+    assert [line for line in lines if "not used" in line] == [f"  of the recipe, not used here: {unused}"]
 
 
 def test_a_bare_muon_names_the_recipe_and_a_typed_split_must_still_match(ranks):
